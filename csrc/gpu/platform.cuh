@@ -1,0 +1,85 @@
+// Everything that differs between CUDA, HIP and a host compiler. Run-time compilers have no
+// standard library, so nothing here or in any kernel includes one.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+namespace jaxdnn {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
+DEVICE u32 to_bits(float value) { return __float_as_uint(value); }
+
+#if defined(__CUDA_ARCH__)
+
+DEVICE float from_float16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+DEVICE u16 to_float16(float value) {
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+#else
+
+DEVICE float from_float16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+DEVICE u16 to_float16(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
+
+#endif
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+
+DEVICE u32 pack_bfloat16(float low, float high) {
+  u32 bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+DEVICE u32 pack_float16(float low, float high) {
+  u32 bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+// Unlike fmaxf and fminf, and like XLA, these keep a NaN.
+DEVICE float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+DEVICE float min_or_nan(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+#else
+
+DEVICE u32 to_bfloat16(float value) {
+  const u32 bits = to_bits(value);
+  return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+}
+
+DEVICE u32 pack_bfloat16(float low, float high) {
+  return to_bfloat16(low) | to_bfloat16(high) << 16;
+}
+
+DEVICE u32 pack_float16(float low, float high) {
+  return to_float16(low) | u32(to_float16(high)) << 16;
+}
+
+DEVICE float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+DEVICE float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
+
+#endif
+
+}  // namespace jaxdnn

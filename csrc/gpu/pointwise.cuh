@@ -1,0 +1,134 @@
+// Runs a generated pointwise program (a prologue or an epilogue) on kVector neighbouring channels
+// of one pixel. Tensors have their channels last, and pixels count through the whole batch.
+// The steps are separate so that a kernel can hoist the constants and keep many loads in flight.
+#pragma once
+
+#include "elements.cuh"
+
+namespace jaxdnn {
+
+struct Tensor {
+  Type type;
+  int buffer;
+  bool by_sample, by_pixel, by_channel;
+
+  constexpr bool is_constant() const { return !by_sample && !by_pixel; }
+  constexpr bool is_full() const { return by_sample && by_pixel && by_channel; }
+};
+
+template <class Program, int kVector>
+struct Pointwise {
+  using Index = typename Program::Index;
+  static_assert(Program::kChannels % kVector == 0);
+
+  // One more than is needed, as arrays cannot be empty. What is unused takes no register.
+  struct Constants {
+    float at[Program::kInputs + 1][kVector];
+  };
+  struct Loaded {
+    u32 at[Program::kInputs + 1][kVector];
+  };
+  struct Outputs {
+    float at[Program::kOutputs + 1][kVector];
+  };
+  struct Sums {
+    float at[kVector][Program::kSums + 1] = {};
+  };
+
+  template <int kInput>
+  static DEVICE void load_input(const Buffers& buffers, Index pixel, int channel, u32* words) {
+    constexpr Tensor kTensor = Program::input(kInput);
+    Index row = 0;
+    if constexpr (kTensor.by_sample)
+      row = kTensor.by_pixel ? pixel : pixel / Program::kSamplePixels;
+    if constexpr (!kTensor.by_sample && kTensor.by_pixel) row = pixel % Program::kSamplePixels;
+    constexpr int kCount = kTensor.by_channel ? kVector : 1;
+    const Index index = kTensor.by_channel ? row * Program::kChannels + channel : row;
+    load_words<kTensor.type, kCount>(buffers.at[kTensor.buffer], index, words);
+  }
+
+  template <int kInput>
+  static DEVICE float element(const u32* words, int i) {
+    constexpr Tensor kTensor = Program::input(kInput);
+    return unpack<kTensor.type>(words, kTensor.by_channel ? i : 0);
+  }
+
+  // The inputs that are the same at every pixel.
+  static DEVICE Constants load_constants(const Buffers& buffers, int channel) {
+    Constants constants;
+    static_for<Program::kInputs>([&](auto input) {
+      constexpr int kInput = decltype(input)::value;
+      if constexpr (Program::input(kInput).is_constant()) {
+        u32 words[kVector];
+        load_input<kInput>(buffers, 0, channel, words);
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) constants.at[kInput][i] = element<kInput>(words, i);
+      }
+    });
+    return constants;
+  }
+
+  // The other inputs; without the full-sized ones if the kernel fetches those itself.
+  template <bool kWithFull = true>
+  static DEVICE void load(const Buffers& buffers, Index pixel, int channel, Loaded& loaded) {
+    static_for<Program::kInputs>([&](auto input) {
+      constexpr int kInput = decltype(input)::value;
+      constexpr Tensor kTensor = Program::input(kInput);
+      if constexpr (!kTensor.is_constant() && (kWithFull || !kTensor.is_full())) {
+        load_input<kInput>(buffers, pixel, channel, loaded.at[kInput]);
+      }
+    });
+  }
+
+  static DEVICE Outputs apply(const Constants& constants, const Loaded& loaded, const float* anchor,
+                              Sums& sums) {
+    Outputs outputs;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      float in[Program::kInputs + 1], out[Program::kOutputs + 1];
+      static_for<Program::kInputs>([&](auto input) {
+        constexpr int kInput = decltype(input)::value;
+        if constexpr (Program::input(kInput).is_constant()) {
+          in[kInput] = constants.at[kInput][i];
+        } else {
+          in[kInput] = element<kInput>(loaded.at[kInput], i);
+        }
+      });
+      Program::apply(anchor[i], in, out, sums.at[i]);
+#pragma unroll
+      for (int output = 0; output < Program::kOutputs; ++output)
+        outputs.at[output][i] = out[output];
+    }
+    return outputs;
+  }
+
+  // For programs with neither an anchor nor sums: prologues.
+  static DEVICE Outputs apply(const Constants& constants, const Loaded& loaded) {
+    const float anchor[kVector] = {};
+    Sums sums;
+    return apply(constants, loaded, anchor, sums);
+  }
+
+  static DEVICE void store(const Buffers& buffers, Index pixel, int channel,
+                           const Outputs& outputs) {
+    static_for<Program::kOutputs>([&](auto output) {
+      constexpr int kOutput = decltype(output)::value;
+      constexpr Tensor kTensor = Program::output(kOutput);
+      if constexpr (kTensor.buffer >= 0) {
+        store_floats<kTensor.type, kVector>(
+            buffers.at[kTensor.buffer], pixel * Program::kChannels + channel, outputs.at[kOutput]);
+      }
+    });
+  }
+
+  // Every part of every sum of every channel must be written once, for sum_partials to add up.
+  static DEVICE void store_partial(const Buffers& buffers, int part, int sum, int channel,
+                                   float value) {
+    if constexpr (Program::kSums > 0) {
+      float* partials = static_cast<float*>(buffers.at[Program::kPartials]);
+      partials[(Index(part) * Program::kSums + sum) * Program::kChannels + channel] = value;
+    }
+  }
+};
+
+}  // namespace jaxdnn

@@ -1,0 +1,29 @@
+// Hands the FFI handlers to Python, which registers them with JAX.
+#include <nanobind/nanobind.h>
+
+#include "ffi/gpu_handler.h"
+
+namespace nb = nanobind;
+
+namespace {
+
+nb::capsule handler(XLA_FFI_Handler* function) {
+  return nb::capsule(reinterpret_cast<void*>(function));
+}
+
+}  // namespace
+
+NB_MODULE(_jaxdnn, module) {
+  module.def("gpu_state_type", [] {
+    nb::dict type;
+    type["type_id"] = nb::capsule(jaxdnn::gpu_state_id());
+    type["type_info"] = nb::capsule(jaxdnn::gpu_state_info());
+    return type;
+  });
+  module.def("gpu_handlers", [] {
+    nb::dict stages;
+    stages["instantiate"] = handler(jaxdnn::jaxdnn_gpu_instantiate);
+    stages["execute"] = handler(jaxdnn::jaxdnn_gpu_execute);
+    return stages;
+  });
+}

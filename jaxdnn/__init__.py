@@ -1,0 +1,1 @@
+"""Convolution, batchnorm and fused kernels for JAX."""

@@ -1,0 +1,1 @@
+"""Engines and their solvers: which kernel runs a problem, and how."""

@@ -1,0 +1,89 @@
+"""Picks the engine, the solver and the plan for a problem."""
+
+import functools
+from typing import Any, NamedTuple
+
+from jaxdnn.engines.device import Device
+from jaxdnn.engines.registry import SOLVERS
+from jaxdnn.engines.solver import Plan, Problem, Solver
+
+ENGINES = ("native", "deterministic", "xla")
+
+
+class UnsupportedError(ValueError):
+    """An engine or a solver that was asked for by name cannot run the work."""
+
+
+class Request(NamedTuple):
+    """The `engine=` argument: "engine", "engine/solver" or "engine/solver/rank of the plan"."""
+
+    engine: str | None = None
+    solver: str | None = None
+    rank: int = 0
+
+
+class Choice(NamedTuple):
+    engine: str
+    solver: str | None  # None, like `plan`, for the xla engine
+    plan: Plan[Any] | None
+    reason: str
+
+
+def parse_engine(engine: str | None) -> Request:
+    if engine is None:
+        return Request()
+    if not isinstance(engine, str):
+        raise TypeError(f"engine must be a name or None, got {engine!r}.")
+    name, _, rest = engine.partition("/")
+    solver, _, rank = rest.partition("/")
+    if name not in ENGINES:
+        raise ValueError(f"Unknown engine {name!r}: the engines are {', '.join(ENGINES)}.")
+    known = [] if name == "xla" else list(dict.fromkeys(each.name for each in SOLVERS))
+    if rest and solver not in known:
+        raise ValueError(f"Engine {name!r} has no solver {solver!r}: its solvers are {known}.")
+    if rank and not rank.isdecimal():
+        raise ValueError(f"In engine={engine!r}, {rank!r} should be a plan's rank, from 0.")
+    return Request(name, solver or None, int(rank or 0))
+
+
+def solvers_for(problem: Problem) -> list[Solver[Any]]:
+    return [solver for solver in SOLVERS if isinstance(problem, solver.problem_type)]
+
+
+def ranked_plans(solver: Solver[Any], problem: Problem, device: Device) -> list[Plan[Any]]:
+    return sorted(solver.plans(problem, device), key=lambda plan: plan.seconds)
+
+
+@functools.lru_cache(maxsize=8192)
+def choose(problem: Problem, device: Device, engine: str | None = None) -> Choice:
+    """A forced solver binds only the kind of problem that it solves."""
+    request = parse_engine(engine)
+    if request.engine == "xla":
+        return Choice("xla", None, None, "asked for by name")
+    solvers = solvers_for(problem)
+    forced = [solver for solver in solvers if solver.name == request.solver]
+    able, reasons = [], []
+    for solver in forced or solvers:
+        reason = solver.refusal(problem, device)
+        if reason is None and request.engine is None:
+            reason = solver.weakness(problem, device)
+        if reason is None:
+            able.append(solver)
+        else:
+            reasons.append(f"{solver.name}: {reason}")
+    if not able:
+        if request.engine is None:
+            return Choice("xla", None, None, "; ".join(reasons))
+        raise UnsupportedError(
+            f"engine={engine!r} cannot run {problem.label} on {device.arch}:\n  "
+            + "\n  ".join(reasons)
+            + "\nLeave `engine` out to let XLA run it."
+        )
+    plans = [(solver, plan) for solver in able for plan in solver.plans(problem, device)]
+    plans.sort(key=lambda pair: pair[1].seconds)
+    rank = request.rank if forced else 0
+    if rank >= len(plans):
+        raise UnsupportedError(f"engine={engine!r}: {problem.label} has only {len(plans)} plans.")
+    solver, plan = plans[rank]
+    reason = "asked for by name" if forced else "lowest estimated cost"
+    return Choice(request.engine or "native", solver.name, plan, reason)

@@ -1,0 +1,230 @@
+"""Assembles a GPU call: its buffers, and a source that instantiates the kernel templates."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxdnn.engines.gpu.expressions import statements
+from jaxdnn.problems.pointwise import Program, Varies
+from jaxdnn.problems.tensor import Activation
+from jaxdnn.runtime.gpu_call import Access, Buffer, GpuCall, Launch, TensorMap
+
+FLOAT32 = np.dtype(np.float32)
+_SUM_THREADS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Integers in constant memory, for a kernel to index at run time."""
+
+    values: Sequence[int]
+
+
+class ProgramType(NamedTuple):
+    """A generated struct for `Pointwise` in pointwise.cuh, and the buffers of its inputs."""
+
+    name: str
+    inputs: tuple[int, ...]
+
+
+# A tuple of integers becomes a constexpr function of the index, and a program a type alias.
+Constant = bool | int | np.dtype | tuple[int, ...] | Table | ProgramType
+
+
+def _type(dtype: np.dtype) -> str:
+    return "Type::boolean" if dtype == np.bool_ else f"Type::{dtype.name}"
+
+
+def _integer_type(*values: int) -> str:
+    return "int" if all(abs(value) < 2**31 for value in values) else "long long"
+
+
+def _lookup(result: str, name: str, items: Sequence[object]) -> str:
+    listed = ", ".join(map(str, items)) or "{}"
+    body = f"constexpr {result} items[] = {{{listed}}}; return items[i];"
+    return f"static constexpr {result} {name}(int i) {{ {body} }}"
+
+
+def _tensor(dtype: np.dtype, buffer: int, varies: Varies = Varies.FULLY) -> str:
+    flags = (str(axis in varies).lower() for axis in (Varies.SAMPLE, Varies.PIXEL, Varies.CHANNEL))
+    return f"{{{_type(dtype)}, {buffer}, {', '.join(flags)}}}"
+
+
+class CallBuilder:
+    """Operands and results are passed and returned in the order in which they are added."""
+
+    def __init__(self, label: str, arch: str) -> None:
+        self._label, self._arch = label, arch
+        self._buffers: list[Buffer] = []
+        self._tensor_maps: list[TensorMap] = []
+        self._launches: list[Launch] = []
+        self._headers = ["pointwise.cuh"]
+        self._definitions: list[str] = []
+        self._unfinished_sums: list[tuple[int, int, list[int]]] = []
+
+    def buffer(
+        self,
+        access: Access,
+        shape: Sequence[int],
+        dtype: np.dtype,
+        order: Sequence[int] | None = None,
+    ) -> int:
+        self._buffers.append(Buffer(access, tuple(shape), dtype, tuple(order or range(len(shape)))))
+        return len(self._buffers) - 1
+
+    def tensor_map(self, tensor_map: TensorMap) -> int:
+        self._tensor_maps.append(tensor_map)
+        return len(self._tensor_maps) - 1
+
+    def partial_sums(self, results: Sequence[int], parts: int) -> int:
+        """A float32 workspace of (parts, results, elements) that is added up into `results`.
+
+        The results are buffers of one size and type. The kernels must write every partial.
+        """
+        elements = math.prod(self._buffers[results[0]].shape)
+        partials = self.buffer(Access.WORKSPACE, (parts, len(results), elements), FLOAT32)
+        self._unfinished_sums.append((partials, parts, list(results)))
+        return partials
+
+    def prologue(self, program: Program, tensor: Activation) -> ProgramType:
+        """Adds the program's inputs, with channels last in memory."""
+        inputs = self._inputs(program, tensor)
+        return self._program(program, tensor, inputs, [-1], -1)
+
+    def epilogue(self, program: Program, tensor: Activation, sum_parts: int) -> ProgramType:
+        """Adds the program's inputs, outputs and sums, with channels last in memory."""
+        inputs = self._inputs(program, tensor)
+        outputs = [
+            self.buffer(Access.RESULT, tensor.shape, output.dtype, tensor.channels_last)
+            for output in program.outputs
+        ]
+        sums = [self.buffer(Access.RESULT, (tensor.channels,), FLOAT32) for _ in program.sums]
+        partials = self.partial_sums(sums, sum_parts) if sums else -1
+        return self._program(program, tensor, inputs, outputs, partials)
+
+    def launch(
+        self,
+        header: str,
+        function: str,
+        constants: Mapping[str, Constant],
+        blocks: int,
+        threads: int,
+        shared_bytes: int = 0,
+        blocks_per_core: int = 1,
+        takes_tensor_maps: bool = False,
+    ) -> None:
+        """Runs `function<Config>(buffers)`, where `Config` has the constants as its members."""
+        config = f"Config{len(self._launches)}"
+        members = [self._member(config, *item) for item in constants.items()]
+        kernel = f"jaxdnn_{function}_{self._label}"
+        if any(launch.kernel == kernel for launch in self._launches):
+            kernel += f"_{len(self._launches)}"
+        parameters, arguments = "const Buffers buffers", "buffers"
+        if takes_tensor_maps:
+            parameters += f", const __grid_constant__ TensorMaps<{len(self._tensor_maps)}> maps"
+            arguments += ", maps.at"
+        self._struct(config, members)
+        self._definitions.append(
+            f'extern "C" __global__ void __launch_bounds__({threads}, {blocks_per_core})\n'
+            f"{kernel}({parameters}) {{ {function}<{config}>({arguments}); }}"
+        )
+        self._headers.append(header)
+        self._launches.append(Launch(kernel, blocks, threads, shared_bytes))
+
+    def finish(self) -> GpuCall:
+        for partials, parts, results in self._unfinished_sums:
+            self._launch_sum(partials, parts, results)
+        lines = [
+            f"#define JAXDNN_BUFFERS {len(self._buffers)}",
+            *(f'#include "{header}"' for header in dict.fromkeys(self._headers)),
+            "using namespace jaxdnn;",
+            *self._definitions,
+        ]
+        return GpuCall(
+            "\n".join(lines) + "\n",
+            self._arch,
+            tuple(self._buffers),
+            tuple(self._launches),
+            tuple(self._tensor_maps),
+        )
+
+    def _inputs(self, program: Program, tensor: Activation) -> list[int]:
+        return [
+            self.buffer(Access.OPERAND, each.varies.shape(tensor), each.dtype, tensor.channels_last)
+            for each in program.inputs
+        ]
+
+    def _program(
+        self,
+        program: Program,
+        tensor: Activation,
+        inputs: list[int],
+        outputs: list[int],
+        partials: int,
+    ) -> ProgramType:
+        name = f"Program{len(self._definitions)}"
+        constants = {
+            "kChannels": tensor.channels,
+            "kSamplePixels": math.prod(tensor.size),
+            "kInputs": len(inputs),
+            "kOutputs": len(outputs),
+            "kSums": len(program.sums),
+            "kPartials": partials,
+        }
+        reads = [_tensor(i.dtype, b, i.varies) for i, b in zip(program.inputs, inputs, strict=True)]
+        writes = [_tensor(o.dtype, b) for o, b in zip(program.outputs, outputs, strict=True)]
+        members = [
+            f"using Index = {_integer_type(2 * tensor.elements)};",
+            *(self._member(name, *item) for item in constants.items()),
+            _lookup("Tensor", "input", reads),
+            _lookup("Tensor", "output", writes),
+            "static DEVICE void apply(float anchor, const float* in, float* out, float* sum) {",
+            *(f"  {statement}" for statement in statements(program)),
+            "}",
+        ]
+        self._struct(name, members)
+        return ProgramType(name, tuple(inputs))
+
+    def _struct(self, name: str, members: Sequence[str]) -> None:
+        self._definitions.append("\n  ".join([f"struct {name} {{", *members]) + "\n};")
+
+    def _member(self, struct: str, name: str, value: Constant) -> str:
+        if isinstance(value, ProgramType):
+            return f"using {name} = {value.name};"
+        if isinstance(value, Table):
+            listed = ", ".join(map(str, value.values)) or "0"
+            self._definitions.append(f"__constant__ int {struct}_{name}[] = {{{listed}}};")
+            return f"static DEVICE int {name}(int i) {{ return {struct}_{name}[i]; }}"
+        if isinstance(value, tuple):
+            return _lookup(_integer_type(*value), name, value)
+        if isinstance(value, np.dtype):
+            return f"static constexpr Type {name} = {_type(value)};"
+        if isinstance(value, bool):
+            return f"static constexpr bool {name} = {str(value).lower()};"
+        return f"static constexpr {_integer_type(value)} {name} = {value};"
+
+    def _launch_sum(self, partials: int, parts: int, results: list[int]) -> None:
+        result = self._buffers[results[0]]
+        elements = math.prod(result.shape)
+        vector = math.gcd(elements, 4)
+        vectors = len(results) * elements // vector
+        # Few elements with many parts would leave a few threads with long chains of loads.
+        lanes = 1
+        while lanes < 64 and 4 * lanes < parts and vectors * lanes < 2**16:
+            lanes *= 2
+        constants: dict[str, Constant] = {
+            "kThreads": _SUM_THREADS,
+            "kLanes": lanes,
+            "kVector": vector,
+            "kParts": parts,
+            "kElements": elements,
+            "kResults": len(results),
+            "kPartials": partials,
+            "kType": result.dtype,
+            "result": tuple(results),
+        }
+        blocks = -(-vectors * lanes // _SUM_THREADS)
+        self.launch("sum_partials.cuh", "sum_partials", constants, blocks, _SUM_THREADS)

@@ -1,0 +1,81 @@
+"""What every solver offers."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdnn.engines.device import Device
+
+KERNEL_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
+
+
+class Problem(Protocol):
+    """A hashable description of one kernel's work."""
+
+    @property
+    def label(self) -> str: ...
+
+    @property
+    def bytes_moved(self) -> int: ...
+
+
+P = TypeVar("P")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan(abc.ABC, Generic[P]):
+    """One way to run a problem. Making one and asking its cost is cheap: nothing is compiled."""
+
+    problem: P
+    device: Device
+
+    @property
+    @abc.abstractmethod
+    def seconds(self) -> float:
+        """The cost model's estimate."""
+
+    @property
+    @abc.abstractmethod
+    def workspace_bytes(self) -> int: ...
+
+    @property
+    def config(self) -> str:
+        """The choices that tell this plan from its solver's others."""
+        choices = dataclasses.fields(self)[2:]
+        return " ".join(f"{field.name}={getattr(self, field.name)}" for field in choices)
+
+    def start_compiling(self) -> None:  # noqa: B027
+        """Begins in the background whatever `run` would otherwise wait for."""
+
+    @abc.abstractmethod
+    def run(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        """Traces the work. Lowering rules call this through `mlir.lower_fun`."""
+
+
+class Solver(abc.ABC, Generic[P]):
+    name: ClassVar[str]
+    problem_type: ClassVar[type[Any]]
+
+    @abc.abstractmethod
+    def refusal(self, problem: P, device: Device) -> str | None:
+        """Why this solver cannot run the problem, or None if it can."""
+
+    @abc.abstractmethod
+    def plans(self, problem: P, device: Device) -> Sequence[Plan[P]]:
+        """At least one candidate, for a problem that was not refused."""
+
+    def weakness(self, problem: P, device: Device) -> str | None:
+        """Why XLA is the better default for a problem that was not refused, if it is."""
+        return None
+
+
+def dtype_refusal(*dtypes: np.dtype) -> str | None:
+    for dtype in dtypes:
+        if dtype not in KERNEL_DTYPES:
+            return f"takes float32, bfloat16 and float16, not {dtype.name}"
+    return None

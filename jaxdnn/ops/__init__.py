@@ -1,0 +1,1 @@
+"""JAX primitives and the drop-in functions that bind them."""

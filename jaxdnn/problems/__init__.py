@@ -1,0 +1,1 @@
+"""Frozen descriptions of work, shared by the primitives, the fuser and the solvers."""

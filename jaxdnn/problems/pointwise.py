@@ -1,0 +1,80 @@
+"""Pointwise programs: the work that a kernel does on its operands and on its result."""
+
+import dataclasses
+import enum
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxdnn.problems.tensor import Activation, arrange
+
+
+class Varies(enum.Flag):
+    """The axes along which a tensor has values of its own. It is broadcast along the others."""
+
+    NEVER = 0
+    SAMPLE = enum.auto()
+    PIXEL = enum.auto()
+    CHANNEL = enum.auto()
+    FULLY = SAMPLE | PIXEL | CHANNEL
+
+    def shape(self, tensor: Activation) -> tuple[int, ...]:
+        """`tensor`'s shape with 1 on the broadcast axes."""
+        batch = tensor.batch if Varies.SAMPLE in self else 1
+        channels = tensor.channels if Varies.CHANNEL in self else 1
+        size = tensor.size if Varies.PIXEL in self else (1,) * len(tensor.size)
+        return arrange((batch, channels, *size), tensor.axes)
+
+
+class Input(NamedTuple):
+    dtype: np.dtype
+    varies: Varies = Varies.FULLY
+
+
+class Op(NamedTuple):
+    """One value, computed in float32 from the earlier values whose positions are `args`.
+
+    `name` is "anchor" (the result of the convolution or window), "input" (number `param`),
+    "constant" (`param`, as `float.hex` writes it, so that -0.0 and NaN compare properly),
+    or a key of `engines.gpu.expressions.TEMPLATES`. Booleans are 0 and 1.
+    """
+
+    name: str
+    args: tuple[int, ...] = ()
+    param: int | str | None = None
+
+
+class Output(NamedTuple):
+    value: int
+    dtype: np.dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Straight-line work on each element of one activation tensor.
+
+    An epilogue stores its `outputs`, and adds each of `sums` up into a float32 (C,) result.
+    A prologue's first output is the operand, which is not stored; padding is added after it.
+    """
+
+    inputs: tuple[Input, ...]
+    ops: tuple[Op, ...]
+    outputs: tuple[Output, ...]
+    sums: tuple[int, ...] = ()
+
+    @staticmethod
+    def load(dtype: np.dtype) -> "Program":
+        """The prologue of an operand that is read as it is."""
+        return Program((Input(dtype),), (Op("input", param=0),), (Output(0, dtype),))
+
+    @staticmethod
+    def store(dtype: np.dtype) -> "Program":
+        """The epilogue of a result that is written as it is."""
+        return Program((), (Op("anchor"),), (Output(0, dtype),))
+
+    def bytes_read(self, tensor: Activation) -> int:
+        return sum(math.prod(i.varies.shape(tensor)) * i.dtype.itemsize for i in self.inputs)
+
+    def bytes_written(self, tensor: Activation) -> int:
+        return tensor.elements * sum(output.dtype.itemsize for output in self.outputs)
