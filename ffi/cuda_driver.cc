@@ -22,7 +22,6 @@ CudaDriver open_driver() {
     throw std::runtime_error(std::string("cannot open the NVIDIA driver: ") + dlerror());
   CudaDriver driver;
   find(library, "cuGetErrorString", driver.get_error_string);
-  find(library, "cuDriverGetVersion", driver.get_version);
   find(library, "cuCtxGetDevice", driver.get_current_device);
   find(library, "cuLibraryLoadData", driver.load_library);
   find(library, "cuLibraryUnload", driver.unload_library);

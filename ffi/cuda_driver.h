@@ -19,7 +19,6 @@ struct CudaDriver {
   static constexpr int kFillWithZeros = 0;
 
   int (*get_error_string)(int result, const char** text);
-  int (*get_version)(int* version);
   int (*get_current_device)(int* device);
   int (*load_library)(void** library, const void* binary, int*, void**, unsigned, int*, void**,
                       unsigned);

@@ -163,14 +163,6 @@ class GpuCall {
                                    CudaDriver::kSwizzle128Bytes, CudaDriver::kPromoteTo128Bytes,
                                    CudaDriver::kFillWithZeros);
     driver.check(result, "describe a tensor for", name());
-
-    // Drivers up to CUDA 13.1 set a bit in the maps of tensors under 128 KiB that makes the copy
-    // engine fault on reads past their end. NVIDIA's own libraries clear it in the same way.
-    int version;
-    driver.check(driver.get_version(&version), "find the driver's version for", name());
-    if (version <= 13010 && buffers_[plan.buffer].bytes < 128 * 1024) {
-      map.opaque[1] &= ~(uint64_t{1} << 21);
-    }
     return map;
   }
 
