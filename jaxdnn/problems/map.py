@@ -1,0 +1,26 @@
+"""Pointwise work and per-channel sums, with neither a convolution nor a window beside them."""
+
+import dataclasses
+
+from jaxdnn.problems.pointwise import Program
+from jaxdnn.problems.tensor import Activation
+
+
+@dataclasses.dataclass(frozen=True)
+class MapProblem:
+    """The program has no anchor. A plan takes its inputs, and returns its outputs and sums."""
+
+    tensor: Activation
+    program: Program
+
+    @property
+    def bytes_moved(self) -> int:
+        return self.program.bytes_read(self.tensor) + self.program.bytes_written(self.tensor)
+
+    @property
+    def label(self) -> str:
+        """Tells the work in `explain` and in profiles. It is a valid identifier."""
+        tensor, program = self.tensor, self.program
+        pixels = "x".join(map(str, (tensor.batch, *tensor.size)))
+        counts = f"in{len(program.inputs)}_out{len(program.outputs)}_sum{len(program.sums)}"
+        return f"map_{pixels}_c{tensor.channels}_{counts}"
