@@ -1,0 +1,1 @@
+"""Times jaxdnn beside its peers. See README.md in this folder."""
