@@ -1,0 +1,12 @@
+"""Settings that must be in place before JAX starts."""
+
+import os
+import tempfile
+
+# Several test processes share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+
+if "JAXDNN_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="jaxdnn-tests-", ignore_cleanup_errors=True)
+    os.environ["JAXDNN_CACHE_DIR"] = _cache.name
