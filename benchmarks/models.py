@@ -26,6 +26,7 @@ class Network(nn.Module):
         size: int = 1,
         stride: int = 1,
         groups: int = 1,
+        norm_name: str | None = None,
     ) -> jax.Array:
         x = nn.Conv(
             channels,
@@ -36,7 +37,7 @@ class Network(nn.Module):
             use_bias=False,
             dtype=self.dtype,
         )(x)
-        return nn.BatchNorm(use_running_average=not train, momentum=0.9, dtype=self.dtype)(x)
+        return nn.BatchNorm(not train, momentum=0.9, dtype=self.dtype, name=norm_name)(x)
 
 
 class ResNet(Network):
@@ -57,7 +58,7 @@ class ResNet(Network):
                 stride = 2 if stage > 0 and block == 0 else 1
                 y = nn.relu(self.conv_norm(x, train, inner))
                 y = nn.relu(self.conv_norm(y, train, inner, 3, stride, self.groups))
-                y = self.conv_norm(y, train, outer)
+                y = self.conv_norm(y, train, outer, norm_name=f"BranchNorm_{stage}_{block}")
                 if block == 0:
                     x = self.conv_norm(x, train, outer, 1, stride)
                 x = nn.relu(x + y)

@@ -54,12 +54,15 @@ def initial_state(like: State, seed: int = 0) -> State:
         if name == "kernel":
             deviation = math.sqrt(2 / math.prod(leaf.shape[:-1]))
             return deviation * random.standard_normal(leaf.shape, np.float32)
+        if name == "scale" and path[-2].key.startswith("BranchNorm"):
+            # At 1, a deep ResNet's gradients are chaotic, and no two roundings of them agree.
+            return np.full(leaf.shape, 0.1, leaf.dtype)
         constants = {"scale": 1, "var": 1, "bias": 0, "mean": 0, "layer_scale": 1e-6}
         return np.full(leaf.shape, constants[name], leaf.dtype)
 
     params, batch_stats = jax.tree.map_with_path(draw, (like.params, like.batch_stats))
     momenta = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like.optimizer)
-    return jax.device_put(State(params, batch_stats, momenta))
+    return State(params, batch_stats, momenta)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -73,7 +76,8 @@ def random_batch(like: Batch, classes: int, seed: int = 0) -> Batch:
 
 def arguments(case: Case, seed: int = 0) -> tuple[State, Batch]:
     state, batch = shapes(case)
-    return initial_state(state, seed), random_batch(batch, case.model.classes, seed)
+    state = jax.device_put(initial_state(state, seed))
+    return state, random_batch(batch, case.model.classes, seed)
 
 
 def make_step(model: Network, around_loss: Transform = unchanged) -> Callable[..., Any]:
