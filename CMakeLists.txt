@@ -19,9 +19,28 @@ package_folder(jaxlib JAXLIB_FOLDER)
 find_package(nanobind CONFIG REQUIRED PATHS "${NANOBIND_FOLDER}/cmake" NO_DEFAULT_PATH)
 
 # A top-level module, so that a checkout's `jaxdnn/` finds it wherever it was installed.
-nanobind_add_module(_jaxdnn NOMINSIZE ffi/module.cc ffi/cuda_driver.cc ffi/gpu_handler.cc)
+nanobind_add_module(_jaxdnn NOMINSIZE
+  ffi/module.cc ffi/cpu_handler.cc ffi/cuda_driver.cc ffi/gpu_handler.cc)
 target_include_directories(_jaxdnn PRIVATE "${PROJECT_SOURCE_DIR}")
 target_include_directories(_jaxdnn SYSTEM PRIVATE "${JAXLIB_FOLDER}/include")
 target_link_libraries(_jaxdnn PRIVATE ${CMAKE_DL_LIBS})
+
+# The CPU kernels, once for each instruction set. They are vectorised by hand, and the compiler's
+# own attempts would only lengthen the build.
+function(add_cpu_kernels name)
+  add_library(${name} OBJECT csrc/cpu/kernels.cc)
+  target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}")
+  target_compile_definitions(${name} PRIVATE JAXDNN_INSTRUCTION_SET=${name})
+  target_compile_options(${name} PRIVATE
+    -O2 -fno-tree-vectorize -ffp-contract=fast -fvisibility=hidden ${ARGN})
+  target_link_libraries(_jaxdnn PRIVATE ${name})
+endfunction()
+
+add_cpu_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_cpu_kernels(avx2 -mavx2 -mfma)
+  add_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  target_compile_definitions(_jaxdnn PRIVATE JAXDNN_X86)
+endif()
 
 install(TARGETS _jaxdnn LIBRARY DESTINATION .)

@@ -1,0 +1,37 @@
+// Compiled once for each instruction set, which JAXDNN_INSTRUCTION_SET names. The descriptor at the
+// end is all that a build exports.
+#include "csrc/cpu/gather.h"
+#include "csrc/cpu/weights.h"
+#include "csrc/cpu/wgrad.h"
+
+#define JAXDNN_QUOTE(name) #name
+#define JAXDNN_NAME(name) JAXDNN_QUOTE(name)
+
+namespace jaxdnn::cpu {
+namespace {
+
+struct Kernel {
+  Index (*count_tasks)(const Plan&);
+  void (*run_task)(const Plan&, Worker&, Index);
+};
+
+// In the order of Step.
+constexpr Kernel kKernels[] = {
+    {count_pack_tasks, pack_task},
+    {count_gather_tasks, gather_task},
+    {count_wgrad_tasks, wgrad_task},
+    {count_sum_tasks, sum_task},
+};
+
+Index count_tasks(const Plan& plan) { return kKernels[Index(plan.step)].count_tasks(plan); }
+
+void run_task(const Plan& plan, Worker& worker, Index task) {
+  kKernels[Index(plan.step)].run_task(plan, worker, task);
+}
+
+}  // namespace
+
+const InstructionSet JAXDNN_INSTRUCTION_SET = {JAXDNN_NAME(JAXDNN_INSTRUCTION_SET), kLanes,
+                                               kRegisters, count_tasks, run_task};
+
+}  // namespace jaxdnn::cpu

@@ -1,0 +1,118 @@
+// The main loop of every pass:
+//
+//   out[out_rows[i] + j] = sum over t of a[rows[i] + terms[t]] * b[t * b_step + j]
+//
+// An address in `a` is the sum of two table entries, so the im2col matrix is never built. fprop and
+// dgrad have pixels for rows and (tap, channel) for terms; wgrad swaps the two tables. j runs over
+// a panel of vectors, and an element of `a` is either a float that is broadcast or a vector itself.
+#pragma once
+
+#include "csrc/cpu/vector.h"
+
+namespace jaxdnn::cpu {
+namespace {
+
+constexpr int kMaxRows = 9;  // each takes a general register
+constexpr int kMaxPanel = 4;
+
+struct Product {
+  const float* a;
+  const Index* rows;
+  Index row_count;
+  const Index* terms;
+  Index term_count;
+  const float* b;
+  Index b_step;
+  float* out;
+  const Index* out_rows;
+  bool adds;  // to what `out` holds
+};
+
+// The rows from `row` up to `end`, which are a whole number of register blocks.
+template <bool kBroadcast, int kRows, int kPanel>
+void multiply_rows(const Product& product, Index row, Index end) {
+  for (; row < end; row += kRows) {
+    const float* a[kRows];
+    Vector sums[kRows][kPanel];
+    JAXDNN_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      a[i] = product.a + product.rows[row + i];
+      asm("" : "+r"(a[i]));  // or the compiler redoes this addition for every term
+      JAXDNN_UNROLL
+      for (int j = 0; j < kPanel; ++j) sums[i][j] = Vector{};
+    }
+
+    const float* b = product.b;
+    const Index* const last = product.terms + product.term_count;
+    _Pragma("GCC unroll 2") for (const Index* term = product.terms; term != last; ++term) {
+      Vector right[kPanel];
+      JAXDNN_UNROLL
+      for (int j = 0; j < kPanel; ++j) right[j] = load(b + j * kLanes);
+      b += product.b_step;
+      JAXDNN_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        Vector left = kBroadcast ? splat(a[i][*term]) : load(a[i] + *term);
+        if constexpr (kPanel > 1) keep_in_register(left);
+        JAXDNN_UNROLL
+        for (int j = 0; j < kPanel; ++j) sums[i][j] += left * right[j];
+      }
+    }
+
+    JAXDNN_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      float* out = product.out + product.out_rows[row + i];
+      JAXDNN_UNROLL
+      for (int j = 0; j < kPanel; ++j, out += kLanes) {
+        store(out, product.adds ? load(out) + sums[i][j] : sums[i][j]);
+      }
+    }
+  }
+}
+
+using RowKernel = void (*)(const Product&, Index, Index);
+
+// A block that does not fit the registers is done a row at a time, which is right but slow.
+template <bool kBroadcast, int kRows, int kPanel>
+constexpr RowKernel kRowKernel =
+    multiply_rows<kBroadcast, ((kRows + 1) * kPanel < kRegisters ? kRows : 1), kPanel>;
+
+template <int... kEntry>
+RowKernel row_kernel(bool broadcast, Index rows, Index panel,
+                     std::integer_sequence<int, kEntry...>) {
+  static constexpr RowKernel kTable[] = {
+      kRowKernel<kEntry % 2, kEntry / 2 % kMaxRows + 1, kEntry / 2 / kMaxRows + 1>...};
+  return kTable[((panel - 1) * kMaxRows + rows - 1) * 2 + broadcast];
+}
+
+// Multiplies a fixed number of rows by panels of any width.
+class Multiplier {
+ public:
+  Multiplier(const Plan& plan, Index row_count)
+      : broadcast_(plan.source.unit == Unit::kScalar),
+        block_(plan.blocking.rows),
+        chunk_(plan.blocking.chunk),
+        whole_(row_count - row_count % block_) {}
+
+  // Each chunk of terms starts a running sum of its own, which bounds the rounding error and keeps
+  // its part of `b` in the first-level cache.
+  JAXDNN_INLINE void operator()(Product& product, Index panel) const {
+    constexpr auto kEntries = std::make_integer_sequence<int, 2 * kMaxRows * kMaxPanel>();
+    const Index rest = product.row_count - whole_;
+    Index left = product.term_count;
+    do {
+      product.term_count = min(left, chunk_);
+      if (whole_) row_kernel(broadcast_, block_, panel, kEntries)(product, 0, whole_);
+      if (rest) row_kernel(broadcast_, rest, panel, kEntries)(product, whole_, product.row_count);
+      product.terms += product.term_count;
+      product.b += product.term_count * product.b_step;
+      product.adds = true;
+    } while (left -= product.term_count);
+  }
+
+ private:
+  bool broadcast_;
+  Index block_, chunk_, whole_;
+};
+
+}  // namespace
+}  // namespace jaxdnn::cpu

@@ -1,0 +1,109 @@
+// What Python decided about one call; jaxdnn/runtime/cpu_call.py has the same fields in the same
+// order. Only plain data belongs here: an inline function would be shared between the builds for
+// different instruction sets, and the linker would keep any one of them.
+#pragma once
+
+#include <stdint.h>
+
+namespace jaxdnn::cpu {
+
+using Index = int64_t;
+
+constexpr int kAxes = 4;  // the batch and three spatial ones
+
+enum class Type : Index { kFloat32, kBFloat16, kFloat16 };
+
+enum class Step : Index {
+  kPackWeights,  // (w) -> packed
+  kGather,       // (source, packed) -> target
+  kWgrad,        // (x, dy) -> dw, or partial sums if the pixels are split
+  kSumSplits,    // (partial sums) -> dw
+};
+
+// Kernels see a pixel's channels as blocks of units. A block is a group unless stated.
+enum class Unit : Index {
+  kScalar,    // one channel
+  kChannels,  // a vector of neighbouring channels
+  kGroups,    // a vector of the same channel in neighbouring groups, which form the block
+  kSplat,     // one channel, repeated over a vector when read and summed over it when written
+};
+
+// An activation, channels last. wgrad's source is x and its target is dy.
+struct Side {
+  Type type;
+  Unit unit;
+  Index width;        // channels in a group
+  Index units;        // in a block
+  Index task_units;   // of a block, in one task
+  Index in_place;     // whether the array itself serves as the staged copy
+  Index block_pitch;  // floats between staged blocks
+  Index pixel_pitch;  // and between staged pixels
+};
+
+struct List {
+  const Index* values;
+  Index size;
+};
+
+// target[q * target_step + phase] takes source[q * source_step + offset] for each of the phase's
+// taps. A tile's source is staged as segments of samples: either one that covers every tap's
+// reach, or one for each tap where that is shorter.
+struct Axis {
+  Index source_size, target_size, source_step, target_step;
+  Index tile;           // values of q
+  Index sample_step;    // source elements between samples
+  Index position_step;  // samples between one q and the next
+  Index span;           // samples of a segment that one q reaches over
+  Index pitch;          // floats between staged samples
+  List segments;        // each one's first offset
+  List phase_starts;    // where each phase's taps begin, and where the last one's end
+  List tap_floats;      // each tap's offset in the staged tile
+  List tap_weights;     // and in w
+};
+
+struct Weights {
+  Type type;
+  Index group_stride, source_stride, target_stride;
+};
+
+struct Blocking {
+  Index groups, blocks, task_blocks;
+  Index rows;   // of a register block
+  Index panel;  // its width in vectors
+  Index band;   // rows that are finished before the next are begun
+  Index chunk;  // terms of one running sum
+  Index splits;
+};
+
+// Byte offsets in a worker's scratch memory, and its size.
+struct Scratch {
+  Index source, target, sums, taps, pixels, outputs, staged_outputs, bytes;
+};
+
+struct Plan {
+  Step step;
+  Side source, target;
+  Weights weights;
+  Blocking blocking;
+  Scratch scratch;
+  Axis axes[kAxes];
+};
+
+// What one thread works with. Its tasks may come in any order.
+struct Worker {
+  const void* operands[2];
+  void* result;
+  char* scratch;
+  bool has_tables;  // those that all tasks share, which its first task fills in
+};
+
+struct InstructionSet {
+  const char* name;
+  int lanes, registers;
+  Index (*count_tasks)(const Plan&);
+  void (*run_task)(const Plan&, Worker&, Index task);
+};
+
+extern const InstructionSet baseline, avx2, avx512;
+
+}  // namespace jaxdnn::cpu

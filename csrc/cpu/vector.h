@@ -1,0 +1,209 @@
+// The float32 vector of the instruction set being compiled for, and its conversions. Everything in
+// the kernels' headers has internal linkage, so that no build can end up calling another's code.
+#pragma once
+
+#include <utility>
+
+#include "csrc/cpu/plan.h"
+
+#define JAXDNN_INLINE inline __attribute__((always_inline))
+#define JAXDNN_UNROLL _Pragma("GCC unroll 16")
+
+namespace jaxdnn::cpu {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+typedef float Vector __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+
+enum class BFloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
+
+JAXDNN_INLINE Index min(Index a, Index b) { return a < b ? a : b; }
+JAXDNN_INLINE Index max(Index a, Index b) { return a < b ? b : a; }
+JAXDNN_INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+// Calls `body` with a value of the element type.
+template <class Body>
+JAXDNN_INLINE void with_type(Type type, Body body) {
+  if (type == Type::kFloat32) return body(float{});
+  if (type == Type::kBFloat16) return body(BFloat16{});
+  body(Float16{});
+}
+
+JAXDNN_INLINE Vector splat(float value) { return value - Vector{}; }
+
+// Stops the compiler from loading a value again for each of its uses.
+JAXDNN_INLINE void keep_in_register([[maybe_unused]] Vector& value) {
+#if defined(__x86_64__)
+  asm("" : "+v"(value));
+#endif
+}
+
+JAXDNN_INLINE Words select(Ints mask, Words yes, Words no) {
+  return ((Words)mask & yes) | (~(Words)mask & no);
+}
+
+JAXDNN_INLINE Words load_shorts(const void* from) {
+  Shorts shorts;
+  __builtin_memcpy(&shorts, from, sizeof shorts);
+  return __builtin_convertvector(shorts, Words);
+}
+
+JAXDNN_INLINE void store_shorts(void* to, Words words) {
+  const Shorts shorts = __builtin_convertvector(words, Shorts);
+  __builtin_memcpy(to, &shorts, sizeof shorts);
+}
+
+typedef float UnalignedVector __attribute__((vector_size(4 * kLanes), aligned(4)));
+
+JAXDNN_INLINE Vector load(const float* from) { return *(const UnalignedVector*)from; }
+JAXDNN_INLINE void store(float* to, Vector value) { *(UnalignedVector*)to = value; }
+
+JAXDNN_INLINE Vector load(const BFloat16* from) { return (Vector)(load_shorts(from) << 16); }
+
+JAXDNN_INLINE void store(BFloat16* to, Vector value) {
+  const Words bits = (Words)value;
+  const Words nearest_even = bits + 0x7fff + (bits >> 16 & 1);
+  store_shorts(to, select(value != value, bits | 0x400000, nearest_even) >> 16);
+}
+
+// Neither float16 conversion passes through a float32 subnormal, which XLA's threads flush to zero.
+constexpr uint32_t kFloat16Rebias = (127 - 15) << 23;
+
+JAXDNN_INLINE Vector load(const Float16* from) {
+  const Words bits = load_shorts(from), magnitude = bits & 0x7fff;
+  const Words normal = (magnitude << 13) + kFloat16Rebias;
+  const Vector subnormal = __builtin_convertvector((Ints)magnitude, Vector) * 0x1p-24f;
+  const Words finite = select((Ints)magnitude < 0x400, (Words)subnormal, normal);
+  const Words value = select((Ints)magnitude < 0x7c00, finite, normal + kFloat16Rebias);
+  return (Vector)(value | (bits ^ magnitude) << 16);
+}
+
+JAXDNN_INLINE void store(Float16* to, Vector value) {
+  const Words bits = (Words)value, magnitude = bits & 0x7fffffff;
+  const Words normal = (magnitude - kFloat16Rebias + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  // Beside 0.5, the last place of a float32 is that of a subnormal float16.
+  const Words subnormal = (Words)((Vector)magnitude + 0.5f) - (Words)splat(0.5f);
+  const Words finite = select((Vector)magnitude < 0x1p-14f, subnormal, normal);
+  const Words too_large = ((Words)(value != value) & 0x200) | 0x7c00;
+  const Words rounded = select((Vector)magnitude < 0x1p16f, finite, too_large);
+  store_shorts(to, rounded | (bits ^ magnitude) >> 16);
+}
+
+// The first `count` lanes, `stride` elements apart. The rest are zero.
+template <class T>
+JAXDNN_INLINE Vector load_lanes(const T* from, Index stride, Index count) {
+  if (stride == 1 && count == kLanes) return load(from);
+  T lanes[kLanes] = {};
+  JAXDNN_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < count) lanes[i] = from[i * stride];
+  }
+  return load(lanes);
+}
+
+template <class T>
+JAXDNN_INLINE void store_lanes(T* to, Index stride, Index count, Vector value) {
+  if (stride == 1 && count == kLanes) return store(to, value);
+  T lanes[kLanes];
+  store(lanes, value);
+  JAXDNN_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < count) to[i * stride] = lanes[i];
+  }
+}
+
+template <class From, class To>
+JAXDNN_INLINE void convert(const From* from, To* to, Index count) {
+  if (count < kLanes) {
+    if constexpr (sizeof(From) == 4 && sizeof(To) == 4) {
+      JAXDNN_UNROLL
+      for (int i = 0; i < kLanes - 1; ++i) {
+        if (i < count) to[i] = from[i];
+      }
+    } else {
+      store_lanes(to, 1, count, load_lanes(from, 1, count));
+    }
+    return;
+  }
+  const Index last = count - kLanes;
+  for (Index i = 0; i < last; i += kLanes) store(to + i, load(from + i));
+  store(to + last, load(from + last));
+}
+
+// Lane i of the result is lane Pick::lane(i) of a and b laid end to end.
+template <class Pick, int... kLane>
+JAXDNN_INLINE Vector shuffle(Vector a, Vector b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Pick::lane(kLane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{Pick::lane(kLane)...});
+#endif
+}
+
+template <class Pick>
+JAXDNN_INLINE Vector shuffle(Vector a, Vector b) {
+  return shuffle<Pick>(a, b, std::make_integer_sequence<int, kLanes>());
+}
+
+template <int kOdd>
+struct Unzip {
+  static constexpr int lane(int i) { return 2 * i + kOdd; }
+};
+
+template <int kHigh>
+struct Zip {
+  static constexpr int lane(int i) { return i / 2 + i % 2 * kLanes + kHigh * kLanes / 2; }
+};
+
+template <int kDistance>
+struct Swap {
+  static constexpr int lane(int i) { return i ^ kDistance; }
+};
+
+// Transposes a kLanes x kCount matrix that lies row by row in the vectors, or with kBack undoes it.
+template <bool kBack, int kCount>
+JAXDNN_INLINE void transpose(Vector (&v)[kCount]) {
+  constexpr int kHalf = kCount / 2;
+  JAXDNN_UNROLL
+  for (int round = 0; round < __builtin_ctz(kCount); ++round) {
+    Vector next[kCount];
+    JAXDNN_UNROLL
+    for (int i = 0; i < kHalf; ++i) {
+      if constexpr (kBack) {
+        next[2 * i] = shuffle<Zip<0>>(v[i], v[i + kHalf]);
+        next[2 * i + 1] = shuffle<Zip<1>>(v[i], v[i + kHalf]);
+      } else {
+        next[i] = shuffle<Unzip<0>>(v[2 * i], v[2 * i + 1]);
+        next[i + kHalf] = shuffle<Unzip<1>>(v[2 * i], v[2 * i + 1]);
+      }
+    }
+    JAXDNN_UNROLL
+    for (int i = 0; i < kCount; ++i) v[i] = next[i];
+  }
+}
+
+// Every lane of the result holds the sum.
+template <int kDistance = kLanes / 2>
+JAXDNN_INLINE Vector sum_lanes(Vector value) {
+  if constexpr (kDistance == 0) {
+    return value;
+  } else {
+    return sum_lanes<kDistance / 2>(value + shuffle<Swap<kDistance>>(value, value));
+  }
+}
+
+}  // namespace
+}  // namespace jaxdnn::cpu

@@ -1,0 +1,151 @@
+#include "ffi/cpu_handler.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstring>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+namespace jaxdnn {
+namespace {
+
+namespace ffi = xla::ffi;
+using cpu::Index;
+
+// A plan is a flat array of integers: the structs field by field, each list after its length.
+cpu::Plan read_plan(ffi::Span<const int64_t> words) {
+  size_t position = 0;
+  const auto take = [&](size_t count) {
+    if (count > words.size() - position) throw std::runtime_error("the call's plan is cut short");
+    position += count;
+    return words.begin() + position - count;
+  };
+  const auto copy = [&](void* to, size_t bytes) {
+    std::memcpy(to, take(bytes / sizeof(Index)), bytes);
+  };
+  cpu::Plan plan;
+  copy(&plan, offsetof(cpu::Plan, axes));
+  for (cpu::Axis& axis : plan.axes) {
+    copy(&axis, offsetof(cpu::Axis, segments));
+    for (cpu::List* list :
+         {&axis.segments, &axis.phase_starts, &axis.tap_floats, &axis.tap_weights}) {
+      list->size = *take(1);
+      list->values = take(list->size);
+    }
+  }
+  if (position != words.size()) throw std::runtime_error("the call's plan is too long");
+  return plan;
+}
+
+const cpu::InstructionSet& instruction_set_named(std::string_view name) {
+  for (const cpu::InstructionSet* each : host_instruction_sets()) {
+    if (name == each->name) return *each;
+  }
+  throw std::runtime_error("the call was planned for " + std::string(name) +
+                           ", which this CPU lacks: set JAXDNN_CPU_ISA when lowering it");
+}
+
+// Workers claim tasks until none is left, and whoever ends the last one tells XLA. Nobody waits,
+// and a worker that starts late touches nothing but this object.
+struct Job {
+  const cpu::InstructionSet& kernels;
+  cpu::Plan plan;
+  cpu::Worker first_worker;
+  Index tasks;
+  ffi::Promise done = {};
+  alignas(64) std::atomic<Index> claimed = 0, finished = 0;
+
+  void work(Index slot) {
+    cpu::Worker worker = first_worker;
+    worker.scratch += slot * plan.scratch.bytes;
+    Index mine = 0;
+    for (Index task; (task = claimed.fetch_add(1, std::memory_order_relaxed)) < tasks; ++mine) {
+      kernels.run_task(plan, worker, task);
+    }
+    if (mine && finished.fetch_add(mine, std::memory_order_acq_rel) + mine == tasks) {
+      done.SetAvailable();
+    }
+  }
+};
+
+// `sizes` has the planned bytes of each operand and of the result.
+cpu::Worker checked_buffers(ffi::RemainingArgs operands, const ffi::AnyBuffer& result,
+                            ffi::Span<const int64_t> sizes) {
+  cpu::Worker worker = {};
+  if (operands.size() > std::size(worker.operands) || operands.size() + 1 != sizes.size()) {
+    throw std::runtime_error("the call has the wrong number of operands");
+  }
+  const auto address = [&](const ffi::AnyBuffer& buffer, size_t i) {
+    if (static_cast<int64_t>(buffer.size_bytes()) != sizes[i]) {
+      throw std::runtime_error("the call was planned for " + std::to_string(sizes[i]) +
+                               " bytes in buffer " + std::to_string(i) + ", but was given " +
+                               std::to_string(buffer.size_bytes()));
+    }
+    return buffer.untyped_data();
+  };
+  for (size_t i = 0; i < operands.size(); ++i) {
+    worker.operands[i] = address(operands.get<ffi::AnyBuffer>(i).value(), i);
+  }
+  worker.result = address(result, operands.size());
+  return worker;
+}
+
+ffi::Future execute(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                    ffi::Result<ffi::AnyBuffer> result, ffi::Result<ffi::AnyBuffer> scratch,
+                    std::string_view instruction_set, ffi::Span<const int64_t> words,
+                    ffi::Span<const int64_t> sizes, int64_t workers) try {
+  const cpu::InstructionSet& kernels = instruction_set_named(instruction_set);
+  const cpu::Plan plan = read_plan(words);
+  cpu::Worker worker = checked_buffers(operands, *result, sizes);
+  if (workers < 1 || static_cast<Index>(scratch->size_bytes()) != workers * plan.scratch.bytes) {
+    throw std::runtime_error("the call's workspace is not of the planned size");
+  }
+  worker.scratch = static_cast<char*>(scratch->untyped_data());
+
+  const std::shared_ptr<Job> job(new Job{kernels, plan, worker, kernels.count_tasks(plan)});
+  ffi::Future future(job->done);
+  if (workers > 1) workers = std::min({workers, job->tasks, pool.num_threads()});
+  for (Index slot = 1; slot < workers; ++slot) pool.Schedule([job, slot] { job->work(slot); });
+  job->work(0);
+  return future;
+} catch (const std::exception& error) {
+  ffi::Promise failed;
+  ffi::Future future(failed);
+  failed.SetError(ffi::Error::InvalidArgument(std::string("jaxdnn: ") + error.what()));
+  return future;
+}
+
+}  // namespace
+
+const std::vector<const cpu::InstructionSet*>& host_instruction_sets() {
+  static const auto sets = [] {
+    std::vector<const cpu::InstructionSet*> found;
+#if defined(JAXDNN_X86)
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      found.push_back(&cpu::avx512);
+    }
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+      found.push_back(&cpu::avx2);
+    }
+#endif
+    found.push_back(&cpu::baseline);
+    return found;
+  }();
+  return sets;
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdnn_cpu_execute, execute,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .RemainingArgs()
+                                  .Ret<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>()
+                                  .Attr<std::string_view>("instruction_set")
+                                  .Attr<ffi::Span<const int64_t>>("plan")
+                                  .Attr<ffi::Span<const int64_t>>("sizes")
+                                  .Attr<int64_t>("workers"));
+
+}  // namespace jaxdnn

@@ -1,0 +1,1 @@
+"""Solvers for the CPU kernels in csrc/cpu."""

@@ -1,0 +1,212 @@
+"""A convolution as the CPU kernels see it: four axes of pixels, and channels in blocks of units."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxdnn.problems.conv import ConvProblem, Role
+from jaxdnn.problems.gather import UNIT_AXIS, GatherAxis, gather_axes
+from jaxdnn.runtime.cpu_call import Axis, InstructionSet, Unit, Weights
+
+SPATIAL_AXES = 3
+MAX_ROWS, MAX_PANEL = 9, 4  # of a register block, as in csrc/cpu/multiply.h
+
+# What a vector's lanes run over, and the units of the source and the target that follow from it.
+LANES = {
+    "target": (Unit.SCALAR, Unit.CHANNELS),
+    "groups": (Unit.GROUPS, Unit.GROUPS),
+    "source": (Unit.CHANNELS, Unit.SPLAT),
+}
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _untouched(size: int) -> GatherAxis:
+    return UNIT_AXIS._replace(source_size=size, target_size=size)
+
+
+@dataclasses.dataclass(frozen=True)
+class PixelAxis:
+    gather: GatherAxis
+    weight_stride: int = 0
+
+    @functools.cached_property
+    def offsets(self) -> list[int]:
+        return sorted({tap.offset for phase in self.gather.phases for tap in phase}) or [0]
+
+    @property
+    def span(self) -> int:
+        return self.offsets[-1] - self.offsets[0] + 1
+
+    @property
+    def is_padded(self) -> bool:
+        reach = (self.gather.positions - 1) * self.gather.source_step + self.offsets[-1]
+        return self.offsets[0] < 0 or reach >= self.gather.source_size
+
+    def _reach(self, tile: int) -> int:
+        return (tile - 1) * self.gather.source_step + self.span
+
+    def samples(self, tile: int) -> int:
+        """How many source elements a tile stages."""
+        return min(self._reach(tile), tile * len(self.offsets))
+
+    def describe(self, tile: int, pitch: int, in_place: bool) -> Axis:
+        gather = self.gather
+        if in_place or self.samples(tile) == self._reach(tile):
+            segments, steps = self.offsets[:1], (1, gather.source_step, self.span)
+            sample = {offset: offset - self.offsets[0] for offset in self.offsets}
+        else:
+            segments, steps = self.offsets, (gather.source_step, 1, 1)
+            sample = {offset: i * tile for i, offset in enumerate(self.offsets)}
+        taps = [tap for phase in gather.phases for tap in phase]
+        return Axis(
+            *gather[:4],
+            tile,
+            *steps,
+            pitch,
+            segments,
+            list(itertools.accumulate(map(len, gather.phases), initial=0)),
+            [sample[tap.offset] * pitch for tap in taps],
+            [tap.index * self.weight_stride for tap in taps],
+        )
+
+
+class Channels(NamedTuple):
+    """One activation's channels."""
+
+    dtype: np.dtype
+    unit: Unit
+    groups: int
+    width: int
+    lanes: int
+
+    @property
+    def units(self) -> int:
+        return ceil_div(self.width, self.lanes) if self.unit is Unit.CHANNELS else self.width
+
+    @property
+    def unit_floats(self) -> int:
+        return 1 if self.unit is Unit.SCALAR else self.lanes
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.groups, self.lanes) if self.unit is Unit.GROUPS else self.groups
+
+    @property
+    def keeps_order(self) -> bool:
+        return self.unit is not Unit.SPLAT and (self.unit is not Unit.GROUPS or self.width == 1)
+
+    @property
+    def needs_staging(self) -> bool:
+        """Whether a pixel in the array differs from its staged form."""
+        floats = self.blocks * self.units * self.unit_floats
+        return (
+            self.dtype != np.float32 or not self.keeps_order or floats != self.groups * self.width
+        )
+
+    @property
+    def move_cycles(self) -> float:
+        """To stage one unit, or to write it back."""
+        if self.keeps_order:
+            return 2 * self.unit_floats / self.lanes
+        shuffled = self.width in (2, 4, 8) and self.groups % self.lanes == 0
+        return 5 if shuffled or self.unit is Unit.SPLAT else 8 + self.lanes
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """The source is the activation that taps slide over: x, except in dgrad."""
+
+    problem: ConvProblem
+    instruction_set: InstructionSet
+    lanes: str
+
+    @property
+    def is_wgrad(self) -> bool:
+        return self.problem.role is Role.WGRAD
+
+    @functools.cached_property
+    def axes(self) -> tuple[PixelAxis, ...]:
+        conv = self.problem.conv
+        spatial = gather_axes(conv, self.problem.role)
+        if all(axis == _untouched(axis.source_size) for axis in spatial):
+            return (*[PixelAxis(UNIT_AXIS)] * SPATIAL_AXES, PixelAxis(_untouched(conv.x.pixels)))
+        pairs = zip(spatial, conv.w_strides().taps, strict=True)
+        axes = [PixelAxis(_untouched(conv.batch)), *itertools.starmap(PixelAxis, pairs)]
+        # The kernels work along the last axis, so the idle ones go first.
+        axes = [axis for axis in axes if axis.gather != UNIT_AXIS]
+        return (*[PixelAxis(UNIT_AXIS)] * (1 + SPATIAL_AXES - len(axes)), *axes)
+
+    @functools.cached_property
+    def positions(self) -> tuple[int, ...]:
+        return tuple(axis.gather.positions for axis in self.axes)
+
+    @functools.cached_property
+    def taps(self) -> int:
+        return math.prod(sum(map(len, axis.gather.phases)) for axis in self.axes)
+
+    @functools.cached_property
+    def phases(self) -> int:
+        return math.prod(len(axis.gather.phases) for axis in self.axes)
+
+    def _channels(self, side: int, dtype: np.dtype) -> Channels:
+        conv = self.problem.conv
+        is_x = (side == 0) != (self.problem.role is Role.DGRAD)
+        width = conv.group_in_channels if is_x else conv.group_out_channels
+        unit = LANES[self.lanes][side]
+        return Channels(dtype, unit, conv.groups, width, self.instruction_set.lanes)
+
+    @functools.cached_property
+    def source(self) -> Channels:
+        return self._channels(0, self.problem.dtype)
+
+    @functools.cached_property
+    def target(self) -> Channels:
+        return self._channels(1, self.problem.dtype if self.is_wgrad else self.problem.out_dtype)
+
+    @property
+    def weights(self) -> Weights:
+        problem = self.problem
+        group, k, c, _ = problem.conv.w_strides()
+        dtype = problem.out_dtype if self.is_wgrad else problem.dtype
+        return Weights(dtype, group, *((k, c) if problem.role is Role.DGRAD else (c, k)))
+
+    @property
+    def weight_vectors(self) -> int:
+        return self.source.blocks * self.taps * self.source.units * self.target.units
+
+    def block_rows(self, panel: int) -> int:
+        """The registers hold the sums, a row of the panel and one more value."""
+        return min(MAX_ROWS, (self.instruction_set.registers - 1) // panel - 1)
+
+    def _row_cycles(self, panel: int) -> float:
+        """For one term, with two multiply-adds and two loads a cycle and a latency of four."""
+        rows = self.block_rows(panel)
+
+        def block(width: int) -> float:
+            loads = rows + width + 1
+            return max(rows * width, loads, 8) / 2 + loads / 16
+
+        whole, rest = divmod(self.target.units, panel)
+        return (whole * block(panel) + (block(rest) if rest else 0)) / rows
+
+    @functools.cached_property
+    def panel(self) -> int:
+        return min(range(1, min(MAX_PANEL, self.target.units) + 1), key=self._row_cycles)
+
+    @functools.cached_property
+    def cycles(self) -> float:
+        """On one core, whatever the tiling."""
+        source, target = self.source, self.target
+        source_pixels = math.prod(axis.samples(axis.gather.positions) for axis in self.axes)
+        per_position = self.taps * source.units * self._row_cycles(self.panel)
+        per_position += self.phases * target.units * target.move_cycles
+        staging = source_pixels * source.units * source.move_cycles
+        per_block = math.prod(self.positions) * per_position + staging
+        return source.blocks * per_block + 8 * self.weight_vectors

@@ -1,0 +1,275 @@
+"""Cuts a convolution into tasks that fit the cache and keep the workers busy.
+
+The order of every sum is settled before the number of workers is looked at.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+from jaxdnn.engines.cpu.geometry import Channels, Geometry, ceil_div
+from jaxdnn.runtime.cpu_call import Blocking, Layout, Scratch, Side
+
+FLOAT_BYTES, INDEX_BYTES, LINE_FLOATS = 4, 8, 16
+CACHE_BYTES = 256 * 1024  # a task's share of a second-level cache
+LARGEST_BYTES = 4 * 1024 * 1024
+PANEL_BYTES = 16 * 1024  # a chunk's share of a first-level cache
+TASK_CYCLES = 100_000  # less is not worth waking a thread for
+TASKS_PER_WORKER = 8
+SPLIT_TASKS = 32  # what wgrad aims for, on any machine
+SPLIT_PIXELS = 1024  # fewer would not pay for their partial sums
+LONGEST_SUM = 2048  # of chunks
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """One task's share of the positions along each axis, of the blocks and of their units."""
+
+    geometry: Geometry
+    tile: tuple[int, ...]
+    blocks: int
+    sources: int
+    targets: int
+    splits: int = 1
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.tile)
+
+    @functools.cached_property
+    def tiles(self) -> int:
+        return math.prod(map(ceil_div, self.geometry.positions, self.tile))
+
+    @functools.cached_property
+    def parts(self) -> int:
+        source, target = self.geometry.source, self.geometry.target
+        totals = (source.blocks, source.units, target.units)
+        return math.prod(map(ceil_div, totals, (self.blocks, self.sources, self.targets)))
+
+    @property
+    def tasks(self) -> int:
+        return self.parts * (self.splits if self.geometry.is_wgrad else self.tiles)
+
+    @functools.cached_property
+    def samples(self) -> list[int]:
+        return [axis.samples(n) for axis, n in zip(self.geometry.axes, self.tile, strict=True)]
+
+    @property
+    def part_floats(self) -> int:
+        """Of the weights."""
+        vectors = self.blocks * self.geometry.taps * self.sources * self.targets
+        return vectors * self.geometry.instruction_set.lanes
+
+    def _floats(self, channels: Channels, units: int) -> int:
+        return self.blocks * units * channels.unit_floats
+
+    @functools.cached_property
+    def footprint(self) -> int:
+        """The bytes that a task comes back to."""
+        geometry = self.geometry
+        floats = math.prod(self.samples) * self._floats(geometry.source, self.sources)
+        if geometry.is_wgrad:
+            floats += self.pixels * self._floats(geometry.target, self.targets) + self.part_floats
+        return FLOAT_BYTES * floats + 2 * INDEX_BYTES * self.pixels
+
+    def _move_cycles(self, channels: Channels, units: int, pixels: int, line: int) -> float:
+        """Memory is slower in short runs, which the hardware does not prefetch."""
+        is_whole = self.blocks == channels.blocks and units == channels.units
+        runs = pixels / line if is_whole else pixels
+        return pixels * self._floats(channels, units) / 4 + 60 * runs
+
+    @functools.cached_property
+    def overhead(self) -> float:
+        """The cycles that depend on the tiling."""
+        geometry, samples = self.geometry, self.samples
+        cycles = self._move_cycles(geometry.source, self.sources, math.prod(samples), samples[-1])
+        cycles += geometry.phases * self._move_cycles(
+            geometry.target, self.targets, self.pixels, self.tile[-1]
+        )
+        return self.tiles * self.parts * (500 + cycles + self.part_floats / 4)
+
+    def _smaller(self, total: int, size: int, multiple: int = 1) -> int:
+        """The next size down that cuts `total` into nearly equal pieces."""
+        pieces = ceil_div(total, size)
+        size = ceil_div(total, max(pieces + 1, pieces * 3 // 2))
+        return ceil_div(size, multiple) * multiple
+
+    def smaller_tiles(self) -> Iterator["Tiling"]:
+        for i, (total, size) in enumerate(zip(self.geometry.positions, self.tile, strict=True)):
+            if size > 1:
+                smaller = min(size - 1, self._smaller(total, size))
+                yield dataclasses.replace(self, tile=(*self.tile[:i], smaller, *self.tile[i + 1 :]))
+
+    def smaller_parts(self) -> Iterator["Tiling"]:
+        geometry = self.geometry
+        cuts = [
+            ("blocks", geometry.source.blocks, 1),
+            ("targets", geometry.target.units, geometry.panel),
+        ]
+        if geometry.is_wgrad:
+            cuts.append(("sources", geometry.source.units, 1))
+        for name, total, multiple in cuts:
+            size = getattr(self, name)
+            if size > multiple:
+                below = (size - 1) // multiple * multiple
+                smaller = min(below, self._smaller(total, size, multiple))
+                yield dataclasses.replace(self, **{name: smaller})  # type: ignore[arg-type]
+
+    def smaller(self) -> Iterator["Tiling"]:
+        yield from self.smaller_tiles()
+        yield from self.smaller_parts()
+
+    @property
+    def chunk(self) -> int:
+        geometry = self.geometry
+        fitting = PANEL_BYTES // (FLOAT_BYTES * geometry.panel * geometry.instruction_set.lanes)
+        terms = self.pixels if geometry.is_wgrad else max(1, geometry.taps * self.sources)
+        longest = max(128, min(256, fitting), math.isqrt(terms))
+        if geometry.phases > 1:
+            return longest
+        return ceil_div(terms, ceil_div(terms, longest))
+
+    @property
+    def band(self) -> int:
+        """With few weights, narrow bands write the target in order; many need to be reused."""
+        rows = self.geometry.block_rows(self.geometry.panel)
+        is_light = FLOAT_BYTES * self.part_floats <= PANEL_BYTES * self.geometry.phases
+        return min(self.pixels, rows * (4 if is_light else 64))
+
+    def _side(self, channels: Channels, units: int, in_place: bool) -> Side:
+        if in_place:
+            block_pitch = channels.units * channels.unit_floats
+            pixel_pitch = channels.groups * channels.width
+        else:
+            block_pitch = units * channels.unit_floats
+            pixel_pitch = self.blocks * block_pitch
+            if _crowds_cache(pixel_pitch):
+                pixel_pitch += LINE_FLOATS
+        shape = (channels.dtype, channels.unit, channels.width, channels.units)
+        return Side(*shape, units, in_place, block_pitch, pixel_pitch)
+
+    @property
+    def _source_in_place(self) -> bool:
+        geometry, source = self.geometry, self.geometry.source
+        if source.needs_staging or any(axis.is_padded for axis in geometry.axes):
+            return False
+        return not (geometry.is_wgrad and _crowds_cache(source.groups * source.width))
+
+    @property
+    def _target_in_place(self) -> bool:
+        geometry, target = self.geometry, self.geometry.target
+        if target.needs_staging or not geometry.is_wgrad:
+            return not target.needs_staging
+        # wgrad steps through dy evenly, so the tile has to be one run of pixels.
+        outermost = next((i for i, size in enumerate(self.tile) if size > 1), len(self.tile))
+        is_run = self.tile[outermost + 1 :] == geometry.positions[outermost + 1 :]
+        return is_run and not _crowds_cache(target.groups * target.width)
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        geometry = self.geometry
+        source = self._side(geometry.source, self.sources, self._source_in_place)
+        target = self._side(geometry.target, self.targets, self._target_in_place)
+        sizes = [axis.gather.source_size for axis in geometry.axes]
+        extents = sizes if source.in_place else self.samples
+        axes = tuple(
+            axis.describe(tile, source.pixel_pitch * math.prod(extents[i + 1 :]), source.in_place)
+            for i, (axis, tile) in enumerate(zip(geometry.axes, self.tile, strict=True))
+        )
+        blocking = Blocking(
+            groups=geometry.source.groups,
+            blocks=geometry.source.blocks,
+            task_blocks=self.blocks,
+            rows=geometry.block_rows(geometry.panel),
+            panel=geometry.panel,
+            band=self.band,
+            chunk=self.chunk,
+            splits=self.splits,
+        )
+        return Layout(source, target, geometry.weights, blocking, axes)
+
+    @property
+    def scratch(self) -> Scratch:
+        def staged(side: Side, pixels: int) -> int:
+            return 0 if side.in_place else FLOAT_BYTES * pixels * side.pixel_pitch
+
+        shared = Scratch(
+            source=staged(self.layout.source, math.prod(self.samples)),
+            taps=INDEX_BYTES * self.geometry.taps * self.sources,
+            pixels=INDEX_BYTES * self.pixels,
+        )
+        if self.geometry.is_wgrad:
+            return shared._replace(
+                target=staged(self.layout.target, self.pixels),
+                sums=FLOAT_BYTES * self.part_floats if self.splits == 1 else 0,
+                outputs=shared.taps,
+            )
+        return shared._replace(
+            target=staged(self.layout.target, self.band),
+            outputs=shared.pixels,
+            staged_outputs=INDEX_BYTES * self.band,
+        )
+
+
+def _crowds_cache(pitch: int) -> bool:
+    """Whether pixels this many floats apart fall into few of the cache's sets."""
+    return pitch % (4 * LINE_FLOATS) == 0
+
+
+def _shrink(
+    tiling: Tiling,
+    moves: Callable[[Tiling], Iterator[Tiling]],
+    size: Callable[[Tiling], float],
+    limit: float,
+    allowed: float = math.inf,
+) -> Tiling:
+    """Takes the cheapest steps until `size` is within the limit, or the overhead too high."""
+    while size(tiling) > limit:
+        prices = [
+            ((each.overhead - tiling.overhead) / math.log(size(tiling) / size(each)), each)
+            for each in moves(tiling)
+            if size(each) < size(tiling) and each.overhead <= allowed
+        ]
+        if not prices:
+            break
+        tiling = min(prices, key=lambda pair: pair[0])[1]
+    return tiling
+
+
+def _split(tiling: Tiling) -> Tiling:
+    """Shares wgrad's pixels out, for parallelism and to keep each sum short."""
+    geometry = tiling.geometry
+    wanted = min(
+        ceil_div(SPLIT_TASKS, tiling.parts),
+        int(geometry.cycles / tiling.parts / TASK_CYCLES),
+        math.prod(geometry.positions) // SPLIT_PIXELS,
+    )
+    wanted = 2 ** int(math.log2(max(1, wanted)))
+    tiling = _shrink(tiling, Tiling.smaller_tiles, lambda each: 1 / each.tiles, 1 / wanted)
+    chunks = tiling.tiles * ceil_div(tiling.pixels, tiling.chunk)
+    needed = ceil_div(chunks, max(LONGEST_SUM, math.isqrt(chunks)))
+    return dataclasses.replace(tiling, splits=min(tiling.tiles, max(wanted, needed)))
+
+
+def workers_for(cycles: float, cores: int) -> int:
+    return max(1, min(cores, int(cycles / TASK_CYCLES)))
+
+
+def choose_tiling(geometry: Geometry, workers: int) -> Tiling:
+    source = geometry.source
+    tiling = Tiling(
+        geometry, geometry.positions, source.blocks, source.units, geometry.target.units
+    )
+    tiling = _shrink(tiling, Tiling.smaller, lambda each: each.footprint, LARGEST_BYTES)
+    allowed = 2 * tiling.overhead + 0.15 * geometry.cycles
+    tiling = _shrink(tiling, Tiling.smaller, lambda each: each.footprint, CACHE_BYTES, allowed)
+    if geometry.is_wgrad:
+        tiling = _split(tiling)
+    if workers == 1:
+        return tiling
+    moves = Tiling.smaller_parts if geometry.is_wgrad else Tiling.smaller
+    tiling = _shrink(tiling, moves, lambda each: 1 / each.tasks, 1 / workers)
+    allowed = tiling.overhead + 0.03 * geometry.cycles
+    wanted = TASKS_PER_WORKER * workers
+    return _shrink(tiling, moves, lambda each: 1 / each.tasks, 1 / wanted, allowed)

@@ -1,0 +1,79 @@
+"""Emits the FFI call that ffi/cpu_handler.cc carries out."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import _jaxdnn
+import jax
+import numpy as np
+
+from jaxdnn.runtime.cpu_call import CpuCall, InstructionSet
+
+TARGET = "jaxdnn_cpu"
+CACHE_LINE = 64
+INSTRUCTION_SETS = {each[0]: InstructionSet(*each) for each in _jaxdnn.cpu_instruction_sets()}
+_TYPE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2}
+
+# At import, so that exported programs and those from JAX's compilation cache find their handler.
+jax.ffi.register_ffi_target(TARGET, _jaxdnn.cpu_handler(), platform="cpu")
+
+
+def instruction_set() -> InstructionSet:
+    """The widest that the host has, unless JAXDNN_CPU_ISA names another."""
+    name = os.environ.get("JAXDNN_CPU_ISA") or next(iter(INSTRUCTION_SETS))
+    if name not in INSTRUCTION_SETS:
+        raise ValueError(f"JAXDNN_CPU_ISA is {name!r}, but this CPU has {list(INSTRUCTION_SETS)}.")
+    return INSTRUCTION_SETS[name]
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _words(value: Any) -> Iterator[int]:
+    if isinstance(value, tuple):
+        for field in value:
+            yield from _words(field)
+    elif isinstance(value, list):
+        yield len(value)
+        yield from value
+    else:
+        yield _TYPE_CODES[value.name] if isinstance(value, np.dtype) else value
+
+
+def _scratch_offsets(call: CpuCall) -> tuple[int, ...]:
+    """The last is a worker's total."""
+    sizes = (size + -size % CACHE_LINE for size in call.scratch)
+    return tuple(itertools.accumulate(sizes, initial=0))
+
+
+def scratch_bytes(call: CpuCall) -> int:
+    return call.workers * _scratch_offsets(call)[-1]
+
+
+def launch(call: CpuCall, *operands: jax.Array) -> jax.Array:
+    """The workers' scratch memory is a second result, so that XLA plans it."""
+    *shared, axes = call.layout
+    plan = (call.step, *shared, _scratch_offsets(call), axes)
+    sizes = [math.prod(each.shape) * each.dtype.itemsize for each in (*call.operands, call.result)]
+    result, _ = jax.ffi.ffi_call(
+        TARGET,
+        [
+            jax.ShapeDtypeStruct(call.result.shape, call.result.dtype),
+            jax.ShapeDtypeStruct((scratch_bytes(call),), np.uint8),
+        ],
+        input_layouts=[each.order for each in call.operands],
+        output_layouts=[call.result.order, None],
+    )(
+        *operands,
+        instruction_set=call.instruction_set.name,
+        plan=np.fromiter(_words(plan), np.int64),
+        sizes=np.array(sizes, np.int64),
+        workers=np.int64(call.workers),
+    )
+    return result
