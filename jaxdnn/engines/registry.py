@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from jaxdnn.engines.cpu.direct import CpuDirect
 from jaxdnn.engines.solver import Solver
 
-SOLVERS: tuple[Solver[Any], ...] = ()
+SOLVERS: tuple[Solver[Any], ...] = (
+    CpuDirect(),
+)
