@@ -73,8 +73,12 @@ DEVICE void pack(const float* values, u32* words) {
 
 template <Type kType>
 DEVICE float rounded(float value) {
-  const u32 word = pack_pair<kType>(0.f, value);
-  return kType == Type::bfloat16 ? from_bits(word) : unpack<kType>(&word, 1);
+  if constexpr (kType == Type::float32) {
+    return value;
+  } else {
+    const u32 word = pack_pair<kType>(0.f, value);
+    return kType == Type::bfloat16 ? from_bits(word) : unpack<kType>(&word, 1);
+  }
 }
 
 template <int kWords>
@@ -84,17 +88,41 @@ struct alignas(kWords < 4 ? 4 * kWords : 16) Words {
 
 // kCount is a power of two, and the index a multiple of it, so these are single wide accesses.
 template <Type kType, int kCount, class Index>
-DEVICE void load_words(const void* base, Index index, u32* words) {
+DEVICE void* vector_address(const void* base, Index index) {
   constexpr int kBytes = kCount * size_of(kType);
   const u8* address = static_cast<const u8*>(base) + static_cast<long long>(index) * size_of(kType);
+  CHECK_ACCESS(address, kBytes);
+  return const_cast<u8*>(address);
+}
+
+template <Type kType, int kCount, class Index>
+DEVICE void load_words(const void* base, Index index, u32* words) {
+  constexpr int kBytes = kCount * size_of(kType);
+  const void* address = vector_address<kType, kCount>(base, index);
   if constexpr (kBytes == 1) {
-    words[0] = *address;
+    words[0] = *static_cast<const u8*>(address);
   } else if constexpr (kBytes == 2) {
-    words[0] = *reinterpret_cast<const u16*>(address);
+    words[0] = *static_cast<const u16*>(address);
   } else {
-    const auto loaded = *reinterpret_cast<const Words<kBytes / 4>*>(address);
+    const auto loaded = *static_cast<const Words<kBytes / 4>*>(address);
 #pragma unroll
     for (int i = 0; i < kBytes / 4; ++i) words[i] = loaded.at[i];
+  }
+}
+
+template <Type kType, int kCount, class Index>
+DEVICE void store_words(void* base, Index index, const u32* words) {
+  constexpr int kBytes = kCount * size_of(kType);
+  void* address = vector_address<kType, kCount>(base, index);
+  if constexpr (kBytes == 1) {
+    *static_cast<u8*>(address) = u8(words[0]);
+  } else if constexpr (kBytes == 2) {
+    *static_cast<u16*>(address) = u16(words[0]);
+  } else {
+    Words<kBytes / 4> stored;
+#pragma unroll
+    for (int i = 0; i < kBytes / 4; ++i) stored.at[i] = words[i];
+    *static_cast<decltype(stored)*>(address) = stored;
   }
 }
 
@@ -108,17 +136,9 @@ DEVICE void load_floats(const void* base, Index index, float* values) {
 
 template <Type kType, int kCount, class Index>
 DEVICE void store_floats(void* base, Index index, const float* values) {
-  constexpr int kBytes = kCount * size_of(kType);
-  u8* address = static_cast<u8*>(base) + static_cast<long long>(index) * size_of(kType);
-  Words<ceil_div(kBytes, 4)> words;
-  pack<kType, kCount>(values, words.at);
-  if constexpr (kBytes == 1) {
-    *address = u8(words.at[0]);
-  } else if constexpr (kBytes == 2) {
-    *reinterpret_cast<u16*>(address) = u16(words.at[0]);
-  } else {
-    *reinterpret_cast<decltype(words)*>(address) = words;
-  }
+  u32 words[kCount];
+  pack<kType, kCount>(values, words);
+  store_words<kType, kCount>(base, index, words);
 }
 
 }  // namespace jaxdnn

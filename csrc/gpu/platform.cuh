@@ -4,6 +4,11 @@
 
 #define DEVICE __device__ __forceinline__
 
+// The host emulator defines this, to catch accesses that are misaligned or out of bounds.
+#ifndef CHECK_ACCESS
+#define CHECK_ACCESS(address, bytes)
+#endif
+
 namespace jaxdnn {
 
 using u8 = unsigned char;

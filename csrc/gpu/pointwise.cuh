@@ -131,4 +131,48 @@ struct Pointwise {
   }
 };
 
+// Reads an operand through its prologue, which must itself round to the operand's type.
+template <class Program, int kVector>
+struct Operand {
+  using Prologue = Pointwise<Program, kVector>;
+
+  struct Fetched {
+    typename Prologue::Loaded loaded;
+    bool inside;
+  };
+  struct Values {
+    float at[kVector];
+  };
+
+  const Buffers& buffers;
+  int channel;
+  typename Prologue::Constants constants;
+
+  DEVICE Operand(const Buffers& buffers, int channel)
+      : buffers(buffers), channel(channel), constants(Prologue::load_constants(buffers, channel)) {}
+
+  template <class Index>
+  static DEVICE Fetched fetch(const Buffers& buffers, bool inside, Index pixel, int channel) {
+    Fetched fetched = {{}, inside};
+    if (inside) Prologue::load(buffers, pixel, channel, fetched.loaded);
+    return fetched;
+  }
+
+  template <class Index>
+  DEVICE Fetched fetch(bool inside, Index pixel) const {
+    return fetch(buffers, inside, pixel, channel);
+  }
+
+  // Outside the tensor the values have the bits kPadding, whatever the prologue makes of zeros.
+  template <u32 kPadding = 0>
+  DEVICE Values values(const Fetched& fetched) const {
+    const auto outputs = Prologue::apply(constants, fetched.loaded);
+    const bool keep = (Program::kIsPlainLoad && kPadding == 0) || fetched.inside;
+    Values values;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) values.at[i] = keep ? outputs.at[0][i] : from_bits(kPadding);
+    return values;
+  }
+};
+
 }  // namespace jaxdnn

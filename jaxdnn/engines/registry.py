@@ -3,8 +3,16 @@
 from typing import Any
 
 from jaxdnn.engines.cpu.direct import CpuDirect
+from jaxdnn.engines.gpu.direct import PortableDirect
+from jaxdnn.engines.gpu.gemm import PortableGemm
+from jaxdnn.engines.gpu.map import PortableMap
+from jaxdnn.engines.gpu.pool import PortablePool
 from jaxdnn.engines.solver import Solver
 
 SOLVERS: tuple[Solver[Any], ...] = (
     CpuDirect(),
+    PortableDirect(),
+    PortableGemm(),
+    PortableMap(),
+    PortablePool(),
 )

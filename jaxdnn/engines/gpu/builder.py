@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from jaxdnn.problems.tensor import Activation
 from jaxdnn.runtime.gpu_call import Access, Buffer, GpuCall, Launch, TensorMap
 
 FLOAT32 = np.dtype(np.float32)
+LONG_INDEX_FROM = 2**30
 _SUM_THREADS = 256
 
 
@@ -30,8 +31,21 @@ class ProgramType(NamedTuple):
     inputs: tuple[int, ...]
 
 
-# A tuple of integers becomes a constexpr function of the index, and a program a type alias.
-Constant = bool | int | np.dtype | tuple[int, ...] | Table | ProgramType
+@dataclasses.dataclass(frozen=True)
+class TypeName:
+    name: str
+
+
+# A tuple of integers becomes a constexpr function of the index, a program a type alias, and a
+# mapping a nested struct.
+Constant = (
+    bool | int | np.dtype | tuple[int, ...] | Table | ProgramType | TypeName | Mapping[str, Any]
+)
+
+
+def index_type(*sizes: int) -> TypeName:
+    """For indices below these sizes, with room for a ragged tile to run over."""
+    return TypeName("int" if max(sizes) < LONG_INDEX_FROM else "long long")
 
 
 def _type(dtype: np.dtype) -> str:
@@ -105,6 +119,12 @@ class CallBuilder:
         partials = self.partial_sums(sums, sum_parts) if sums else -1
         return self._program(program, tensor, inputs, outputs, partials)
 
+    def group(self, constants: Mapping[str, Constant]) -> ProgramType:
+        """A struct of constants, to be one constant of a launch."""
+        name = f"Group{len(self._definitions)}"
+        self._struct(name, [self._member(name, *item) for item in constants.items()])
+        return ProgramType(name, ())
+
     def launch(
         self,
         header: str,
@@ -173,11 +193,12 @@ class CallBuilder:
             "kOutputs": len(outputs),
             "kSums": len(program.sums),
             "kPartials": partials,
+            "kIsPlainLoad": any(program == Program.load(each.dtype) for each in program.inputs),
         }
         reads = [_tensor(i.dtype, b, i.varies) for i, b in zip(program.inputs, inputs, strict=True)]
         writes = [_tensor(o.dtype, b) for o, b in zip(program.outputs, outputs, strict=True)]
         members = [
-            f"using Index = {_integer_type(2 * tensor.elements)};",
+            f"using Index = {index_type(tensor.elements).name};",
             *(self._member(name, *item) for item in constants.items()),
             _lookup("Tensor", "input", reads),
             _lookup("Tensor", "output", writes),
@@ -192,8 +213,12 @@ class CallBuilder:
         self._definitions.append("\n  ".join([f"struct {name} {{", *members]) + "\n};")
 
     def _member(self, struct: str, name: str, value: Constant) -> str:
-        if isinstance(value, ProgramType):
+        if isinstance(value, ProgramType | TypeName):
             return f"using {name} = {value.name};"
+        if isinstance(value, Mapping):
+            return self._member(struct, name, self.group(value))
+        if isinstance(value, Table) and len(set(value.values)) == 1:
+            return f"static DEVICE int {name}(int) {{ return {value.values[0]}; }}"
         if isinstance(value, Table):
             listed = ", ".join(map(str, value.values)) or "0"
             self._definitions.append(f"__constant__ int {struct}_{name}[] = {{{listed}}};")
@@ -213,7 +238,7 @@ class CallBuilder:
         vectors = len(results) * elements // vector
         # Few elements with many parts would leave a few threads with long chains of loads.
         lanes = 1
-        while lanes < 64 and 4 * lanes < parts and vectors * lanes < 2**16:
+        while lanes < _SUM_THREADS and 4 * lanes < parts and vectors * lanes < 2**16:
             lanes *= 2
         constants: dict[str, Constant] = {
             "kThreads": _SUM_THREADS,

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 
 import jax
 
+from jaxdnn.engines.device import Device
 from jaxdnn.engines.solver import P, Plan
+from jaxdnn.problems.tensor import Activation
 from jaxdnn.runtime import compiler, launcher
 from jaxdnn.runtime.gpu_call import Access, GpuCall
 
@@ -32,3 +34,13 @@ class GpuPlan(Plan[P]):
 
     def run(self, *operands: jax.Array) -> Sequence[jax.Array]:
         return launcher.launch(self.call, operands)
+
+
+def portable_refusal(device: Device, *tensors: Activation, windowed: bool = False) -> str | None:
+    if not device.is_gpu:
+        return "needs a GPU"
+    if not all(tensor.elements for tensor in tensors):
+        return "takes no empty tensor"
+    if windowed and len(tensors[0].size) > 3:
+        return f"takes up to 3 spatial dimensions, not {len(tensors[0].size)}"
+    return None

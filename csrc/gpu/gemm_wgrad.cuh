@@ -1,0 +1,91 @@
+// wgrad as an implicit matrix product, for one group and one part of the pixels in each block:
+//
+//   dw[(tap, channel of x), channel of dy] = sum over the pixels of dy of x * dy
+//
+// In the terms of gather.cuh, x is the source and dy the target. Both have their channels last.
+// With several parts, the result is float32 partials, each laid out like dw.
+#pragma once
+
+#include "gather.cuh"
+#include "gemm.cuh"
+#include "pointwise.cuh"
+
+namespace jaxdnn {
+
+// An operand whose depth is the pixels of dy, from `first_pixel`. A thread keeps its channels.
+template <class Config, class Program, int kExtent, int kVector, bool kIsSource>
+struct PixelOperand {
+  using Index = typename Config::Index;
+  using Geometry = Gather<Config>;
+  using Share = OperandShare<Config, kExtent, kVector, false>;
+
+  Operand<Program, kVector> operand;
+  bool has_channels;
+  Index first_pixel;
+  typename Geometry::Tap tap;
+  typename Operand<Program, kVector>::Fetched fetched[Share::kCount];
+
+  DEVICE void fetch(int first_k) {
+#pragma unroll
+    for (int i = 0; i < Share::kCount; ++i) {
+      Index pixel = first_pixel + first_k + Share::line(i);
+      bool inside = Share::has(i) & has_channels & (pixel < Geometry::kPositions);
+      if constexpr (kIsSource) {
+        const auto at = Geometry::source(Geometry::position(pixel), tap);
+        inside &= Geometry::in_source(at);
+        pixel = Geometry::source_pixel(at);
+      }
+      fetched[i] = operand.fetch(inside, pixel);
+    }
+  }
+
+  DEVICE void stage(float (*tile)[kExtent + kRowPad]) const {
+#pragma unroll
+    for (int i = 0; i < Share::kCount; ++i) Share::put(tile, i, operand.values(fetched[i]).at);
+  }
+};
+
+template <class Config>
+DEVICE void gemm_wgrad(const Buffers& buffers) {
+  using Index = typename Config::Index;
+  using Geometry = Gather<Config>;
+  using Source =
+      PixelOperand<Config, typename Config::Source, Config::kTileM, Config::kSourceVector, true>;
+  using Target =
+      PixelOperand<Config, typename Config::Target, Config::kTileN, Config::kTargetVector, false>;
+  constexpr int kSourceChannels = Config::kSourceChannels;
+  constexpr int kSizeM = Config::kTaps * kSourceChannels, kSizeN = Config::kTargetChannels;
+  constexpr int kTilesM = ceil_div(kSizeM, Config::kTileM);
+  constexpr int kTilesN = ceil_div(kSizeN, Config::kTileN);
+  __shared__ typename Gemm<Config>::Shared shared;
+
+  const int first_n = blockIdx.x % kTilesN * Config::kTileN;
+  const int first_m = blockIdx.x / kTilesN % kTilesM * Config::kTileM;
+  const int group = blockIdx.x / (kTilesN * kTilesM) % Config::kGroups;
+  const int part = blockIdx.x / (kTilesN * kTilesM) / Config::kGroups;
+  const Index first_pixel = Index(part) * Config::kSteps * Config::kTileK;
+
+  const int source_m = first_m + Source::Share::column();
+  const int target_n = first_n + Target::Share::column();
+  Source source{{buffers, group * kSourceChannels + source_m % kSourceChannels},
+                source_m < kSizeM,
+                first_pixel,
+                Geometry::tap({}, source_m / kSourceChannels)};
+  Target target{{buffers, group * kSizeN + target_n % kSizeN}, target_n < kSizeN, first_pixel};
+  Gemm<Config> gemm;
+  gemm.multiply(shared, source, target, Config::kSteps);
+
+  const int n = first_n + Gemm<Config>::ResultShare::column();
+  gemm.for_results(shared, [&](int row, const float* values) {
+    const int m = first_m + row;
+    if (m >= kSizeM || n >= kSizeN) return;
+    const Index index = Index(part) * Config::kWeightCount + Index(group) * Config::kGroupStride +
+                        Geometry::tap({}, m / kSourceChannels).index +
+                        Index(m % kSourceChannels) * Config::kSourceStride +
+                        Index(n) * Config::kTargetStride;
+    store_floats<Config::kResultType, Config::kResultVector>(buffers.at[Config::kResult], index,
+                                                             values);
+  });
+}
+
+}  // namespace jaxdnn

@@ -1,0 +1,55 @@
+// Runs a pointwise program over a (pixels, channels) tensor, at the speed of memory.
+// The kParts blocks of a channel tile take chunks of kUnroll x kRows pixels in turn. A thread loads
+// all its pixels of a chunk before it uses the first.
+#pragma once
+
+#include "lanes.cuh"
+
+namespace jaxdnn {
+
+template <class Config>
+DEVICE void map(const Buffers& buffers) {
+  using Program = typename Config::Program;
+  using Index = typename Program::Index;
+  using Work = Pointwise<Program, Config::kVector>;
+  constexpr int kRows = Config::kRows, kUnroll = Config::kUnroll, kChunk = kUnroll * kRows;
+  constexpr Index kPixels = Config::kPixels, kWholeChunks = kPixels / kChunk;
+
+  const Lane<Config> lane(blockIdx.x);
+  typename Work::Sums sums;
+  if (lane.has_channels()) {
+    const auto constants = Work::load_constants(buffers, lane.channel);
+    const auto run = [&](auto count, Index first) {
+      constexpr int kCount = decltype(count)::value;
+      const float no_anchor[Config::kVector] = {};
+      typename Work::Loaded loaded[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        Work::load(buffers, first + i * kRows, lane.channel, loaded[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const auto outputs = Work::apply(constants, loaded[i], no_anchor, sums);
+        Work::store(buffers, first + i * kRows, lane.channel, outputs);
+      }
+    };
+
+#pragma unroll 1
+    for (Index chunk = lane.part; chunk < kWholeChunks; chunk += Config::kParts) {
+      const Index place = Config::kBackwards ? kWholeChunks - 1 - chunk : chunk;
+      run(Int<kUnroll>{}, place * kChunk + lane.row);
+    }
+
+    // What is left is shared out from the last block down, as those had the fewest chunks.
+    if constexpr (kPixels % kChunk != 0) {
+      const Index first = kWholeChunks * kChunk + (Config::kParts - 1 - lane.part) * kRows;
+#pragma unroll 1
+      for (Index pixel = first + lane.row; pixel < kPixels; pixel += Config::kParts * kRows) {
+        run(Int<1>{}, pixel);
+      }
+    }
+  }
+  lane.template store_sums<Program>(buffers, sums);
+}
+
+}  // namespace jaxdnn

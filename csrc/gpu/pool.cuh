@@ -1,0 +1,147 @@
+// Pools and their gradients, as windows for stencil.cuh. Every gradient is a gather: a pixel of dx
+// adds up the windows that hold it, or those of them that chose it, in a fixed order.
+#pragma once
+
+#include "stencil.cuh"
+
+namespace jaxdnn {
+
+// A vector of chosen taps as it lies in memory: bytes, or words for windows of more than 256 taps.
+template <class Config>
+struct Choices {
+  using Index = typename Config::Index;
+  static constexpr int kVector = Config::kVector;
+  static constexpr Type kStoredAs = Config::kWideChoices ? Type::float32 : Type::boolean;
+  static constexpr int kPerWord = 4 / size_of(kStoredAs);
+  static constexpr u32 kMask = Config::kWideChoices ? ~0u : 0xffu;
+
+  u32 words[ceil_div(kVector, kPerWord)] = {};
+
+  DEVICE void add(int i, u32 tap) { words[i / kPerWord] += tap << i % kPerWord * 8; }
+  DEVICE bool is(int i, u32 tap) const {
+    return ((words[i / kPerWord] ^ tap << i % kPerWord * 8) & kMask << i % kPerWord * 8) == 0;
+  }
+
+  DEVICE void load(const Buffers& buffers, Index pixel, int channel) {
+    const Index index = pixel * Config::kChannels + channel;
+    load_words<kStoredAs, kVector>(buffers.at[Config::kChoices], index, words);
+  }
+  DEVICE void store(const Buffers& buffers, Index pixel, int channel) const {
+    const Index index = pixel * Config::kChannels + channel;
+    store_words<kStoredAs, kVector>(buffers.at[Config::kChoices], index, words);
+  }
+};
+
+// The maximum or the minimum, and with a buffer kChoices the first tap that holds it.
+template <class Config>
+struct ExtremeWindow {
+  using Index = typename Config::Index;
+  using Geometry = Stencil<Config>;
+  using Source = Operand<typename Config::Source, Config::kVector>;
+  static constexpr int kVector = Config::kVector;
+  static constexpr u32 kInfinity = Config::kIsMax ? 0xff800000u : 0x7f800000u;
+
+  // Tap 0 comes first, and sets it.
+  struct State {
+    float best[kVector] = {};
+    u32 choice[kVector] = {};
+  };
+
+  Source source;
+
+  DEVICE ExtremeWindow(const Buffers& buffers, const Lane<Config>& lane)
+      : source(buffers, lane.channel) {}
+
+  DEVICE void add(State* states, typename Geometry::Point origin,
+                  typename Geometry::Tap looped) const {
+    Geometry::walk(
+        origin, [&](bool inside, Index pixel) { return source.fetch(inside, pixel); },
+        [&](const auto& fetched) { return source.template values<kInfinity>(fetched); },
+        [&](const auto& values, int target, int y, int x) {
+          const int tap = Geometry::tap_index(looped, y, x);
+          const bool is_first = y == 0 && x == 0 && tap == 0;
+#pragma unroll
+          for (int i = 0; i < kVector; ++i) {
+            const float value = values.at[i], best = states[target].best[i];
+            if (Config::kIsMax ? value > best : value < best) states[target].choice[i] = tap;
+            const float better = Config::kIsMax ? max_or_nan(best, value) : min_or_nan(best, value);
+            states[target].best[i] = is_first ? value : better;
+          }
+        });
+  }
+
+  DEVICE void finish(const State& state, Index pixel, float* anchor) const {
+    Choices<Config> choices;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      anchor[i] = state.best[i];
+      choices.add(i, state.choice[i]);
+    }
+    if constexpr (Config::kChoices >= 0) choices.store(source.buffers, pixel, source.channel);
+  }
+};
+
+// The sum of the sources, and with a buffer kChoices only of those that chose the target.
+template <class Config>
+struct SumWindow {
+  using Index = typename Config::Index;
+  using Geometry = Stencil<Config>;
+  using Source = Operand<typename Config::Source, Config::kVector>;
+  static constexpr int kVector = Config::kVector;
+
+  struct State {
+    typename Config::Sum sum[kVector] = {};
+  };
+  template <class Data>
+  struct WithChoices {
+    Data data;
+    Choices<Config> choices;
+  };
+
+  Source source;
+
+  DEVICE SumWindow(const Buffers& buffers, const Lane<Config>& lane)
+      : source(buffers, lane.channel) {}
+
+  DEVICE void add(State* states, typename Geometry::Point origin,
+                  typename Geometry::Tap looped) const {
+    Geometry::walk(
+        origin,
+        [&](bool inside, Index pixel) {
+          WithChoices<typename Source::Fetched> fetched{source.fetch(inside, pixel)};
+          if constexpr (Config::kChoices >= 0) {
+            if (inside) fetched.choices.load(source.buffers, pixel, source.channel);
+          }
+          return fetched;
+        },
+        [&](const auto& fetched) {
+          return WithChoices<typename Source::Values>{source.values(fetched.data), fetched.choices};
+        },
+        [&](const auto& values, int target, int y, int x) {
+          const int tap = Geometry::tap_index(looped, y, x);
+#pragma unroll
+          for (int i = 0; i < kVector; ++i) {
+            if (Config::kChoices < 0 || values.choices.is(i, tap)) {
+              states[target].sum[i] += values.data.at[i];
+            }
+          }
+        });
+  }
+
+  DEVICE void finish(const State& state, Index, float* anchor) const {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) anchor[i] = state.sum[i];
+  }
+};
+
+template <class Config>
+DEVICE void pool_extremes(const Buffers& buffers) {
+  gather_windows<Config, ExtremeWindow<Config>>(buffers, Lane<Config>(blockIdx.x));
+}
+
+template <class Config>
+DEVICE void pool_sums(const Buffers& buffers) {
+  gather_windows<Config, SumWindow<Config>>(buffers, Lane<Config>(blockIdx.x));
+}
+
+}  // namespace jaxdnn

@@ -1,0 +1,46 @@
+"""The cost model of the portable kernels: memory traffic, instructions, and how full cores are."""
+
+from typing import NamedTuple
+
+from jaxdnn.engines.device import Device
+from jaxdnn.engines.gpu.plan import LAUNCH_SECONDS
+
+CORE_REGISTERS = 64 * 1024
+CORE_THREADS = 1024  # the fewest that a supported GPU has room for
+MOST_REGISTERS = 255
+
+_ISSUE_EFFICIENCY = 0.75
+_THREADS_TO_KEEP_ISSUING = 256
+_BYTES_IN_FLIGHT_FOR_HALF_SPEED = 3 * 1024  # on each core
+
+
+def resident_blocks(threads: int, registers: int) -> int:
+    """How many blocks share a core, if each thread needs so many registers."""
+    allotted = -(-threads // 64) * 64
+    return max(1, min(CORE_REGISTERS // (allotted * registers), CORE_THREADS // allotted))
+
+
+class KernelWork(NamedTuple):
+    blocks: int
+    threads: int
+    resident: int
+    bytes_moved: float
+    instructions: float  # of all threads together
+    bytes_in_flight: float  # of one thread
+
+    def seconds(self, device: Device) -> float:
+        busiest = -(-self.blocks // device.cores)
+        running = min(busiest, self.resident) * self.threads
+        imbalance = busiest * device.cores / self.blocks
+        rate = device.fma_flops / 2 * _ISSUE_EFFICIENCY * min(1, running / _THREADS_TO_KEEP_ISSUING)
+        compute = self.instructions * imbalance / rate
+        in_flight = running * max(1, self.bytes_in_flight) / imbalance
+        memory = self.bytes_moved / device.bandwidth
+        memory *= 1 + _BYTES_IN_FLIGHT_FOR_HALF_SPEED / in_flight
+        # The two overlap, but not wholly where they are close.
+        return LAUNCH_SECONDS + (compute**3 + memory**3) ** (1 / 3)
+
+
+def partial_sums_seconds(device: Device, parts: int, elements: int) -> float:
+    """For writing float32 partials and adding them up in a second kernel."""
+    return LAUNCH_SECONDS + 8 * parts * elements / device.bandwidth if elements else 0
