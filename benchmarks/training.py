@@ -100,10 +100,10 @@ def make_step(model: Network, around_loss: Transform = unchanged) -> Callable[..
     return step
 
 
-def make_inference(model: Network) -> Callable[..., jax.Array]:
+def make_inference(model: Network) -> Callable[..., Any]:
     """`infer(state, batch) -> logits`."""
 
-    def infer(state: State, batch: Batch) -> jax.Array:
+    def infer(state: State, batch: Batch) -> Any:
         variables = {"params": state.params, "batch_stats": state.batch_stats}
         return model.apply(variables, batch.inputs, train=False)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from benchmarks import layers, models, training
+from benchmarks import layers
 from benchmarks.layer import read_layers
 
 FOLDER = Path(layers.__file__).parent
@@ -20,6 +20,9 @@ FOLDER = Path(layers.__file__).parent
     ],
 )
 def test_models_are_torchvisions(name, torchvision_parameters):
+    pytest.importorskip("flax")
+    from benchmarks import models, training
+
     state, _ = training.shapes(models.CASES[name])
     assert sum(leaf.size for leaf in jax.tree.leaves(state.params)) == torchvision_parameters
 
