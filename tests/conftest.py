@@ -3,8 +3,10 @@
 import os
 import tempfile
 
-# Several test processes share one GPU.
+# Several test processes share the GPU and the cores.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Enough to test sharding.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
 if "JAXDNN_CACHE_DIR" not in os.environ:

@@ -15,13 +15,13 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
-from jax.sharding import PartitionSpec
 
 from jaxdnn.engines import lowering
 from jaxdnn.engines.choice import UnsupportedError, parse_engine
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.solver import dtype_refusal
 from jaxdnn.engines.xla_conv import xla_conv
+from jaxdnn.ops.conv_sharding import TENSORS, over_shards
 from jaxdnn.problems.conv import Conv, ConvProblem, Role
 
 Precisions = tuple[lax.Precision, lax.Precision]
@@ -31,9 +31,7 @@ conv_dgrad_p = Primitive("jaxdnn_conv_dgrad")
 conv_wgrad_p = Primitive("jaxdnn_conv_wgrad")
 PRIMITIVES = {Role.FPROP: conv_fprop_p, Role.DGRAD: conv_dgrad_p, Role.WGRAD: conv_wgrad_p}
 
-# Each role's two operands, and then its result.
-_TENSORS = {Role.FPROP: "xwy", Role.DGRAD: "ywx", Role.WGRAD: "yxw"}
-_ROLE_OF_RESULT = {tensors[2]: role for role, tensors in _TENSORS.items()}
+_ROLE_OF_RESULT = {tensors[2]: role for role, tensors in TENSORS.items()}
 
 
 def convolve(
@@ -56,7 +54,8 @@ def convolve(
         problem = dataclasses.replace(problem, conv=_with_unit_axis(problem.conv))
         return convolve(problem, first[..., None], second[..., None], engine, precision)[..., 0]
     if any(any(jax.typeof(operand).sharding.spec) for operand in (first, second)):
-        return _convolve_shards(problem, first, second, engine, precision)
+        on_shard = functools.partial(convolve, engine=engine, precision=precision)
+        return over_shards(on_shard, problem, first, second)
     primitive = PRIMITIVES[problem.role]
     return primitive.bind(first, second, problem=problem, engine=engine, precision=precision)
 
@@ -110,39 +109,6 @@ def _vary_alike(*arrays: jax.Array) -> list[jax.Array]:
     ]
 
 
-def _convolve_shards(
-    problem: ConvProblem,
-    first: jax.Array,
-    second: jax.Array,
-    engine: str | None,
-    precision: Precisions,
-) -> jax.Array:
-    """With explicit sharding, each device takes its part of the batch. The rest is gathered."""
-    conv, tensors = problem.conv, _TENSORS[problem.role]
-    shardings = [jax.typeof(operand).sharding for operand in (first, second)]
-    sharding = next(each for each in shardings if not each.mesh.empty)
-    split = shardings[0].spec[problem.source.axes[0]]
-    specs = {
-        "x": PartitionSpec(*[None] * conv.x_axes[0], split),
-        "w": PartitionSpec(),
-        "y": PartitionSpec(*[None] * conv.y_axes[0], split),
-    }
-
-    def on_device(first: jax.Array, second: jax.Array) -> jax.Array:
-        part = dataclasses.replace(conv, batch=first.shape[problem.source.axes[0]])
-        result = convolve(dataclasses.replace(problem, conv=part), first, second, engine, precision)
-        return lax.psum(result, split) if split and problem.role is Role.WGRAD else result
-
-    operands = [
-        jax.sharding.reshard(operand, sharding.update(spec=specs[tensor]))
-        for operand, tensor in zip((first, second), tensors, strict=False)
-    ]
-    mesh = sharding.mesh
-    return jax.shard_map(
-        on_device, mesh=mesh, out_specs=specs[tensors[2]], axis_names=set(mesh.explicit_axes)
-    )(*operands)
-
-
 def _abstract_eval(
     first: ShapedArray, second: ShapedArray, *, problem: ConvProblem, engine: str | None, **_: Any
 ) -> ShapedArray:
@@ -162,7 +128,7 @@ def _transpose(
     engine: str | None,
     precision: Precisions,
 ) -> jax.Array:
-    tensors = _TENSORS[problem.role]
+    tensors = TENSORS[problem.role]
     known = {tensors[1 - position]: operands[1 - position], tensors[2]: cotangent}
     role = _ROLE_OF_RESULT[tensors[position]]
     with jax.numpy_dtype_promotion("standard"):
@@ -170,7 +136,7 @@ def _transpose(
     transposed = ConvProblem(
         role, problem.conv, dtype, problem.dtype, allows_tf32(dtype, precision)
     )
-    first, second = (lax.convert_element_type(known[name], dtype) for name in _TENSORS[role][:2])
+    first, second = (lax.convert_element_type(known[name], dtype) for name in TENSORS[role][:2])
     return convolve(transposed, first, second, engine, precision)
 
 
@@ -227,13 +193,18 @@ def _batch(
     engine: str | None,
     precision: Precisions,
 ) -> tuple[jax.Array, int]:
-    *names, result_name = _TENSORS[problem.role]
+    *names, result_name = TENSORS[problem.role]
     entries = list(zip(names, operands, mapped_axes, strict=True))
     size = next(array.shape[axis] for _, array, axis in entries if axis is not None)
     if size == 0:
         zeros = jnp.zeros((0, *problem.conv.shapes(problem.role)[2]), problem.out_dtype)
         return _vary_alike(zeros, operands[0])[0], 0
     unmapped = next((name for name, _, axis in entries if axis is None), None)
+    sharded = any(axis is not None and jax.typeof(a).sharding.spec[axis] for _, a, axis in entries)
+    if sharded and problem.conv.groups > 1 and unmapped in ("x", "y"):
+        # A sharded axis can only be folded outermost, and so into the groups.
+        entries = [(n, batching.bdim_at_front(a, axis, size), 0) for n, a, axis in entries]
+        unmapped = None
     conv, places = _folding(problem.conv, unmapped, size)
     first, second = (
         array if axis is None else _fold(array, axis, *places[name])

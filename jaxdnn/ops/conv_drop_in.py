@@ -113,8 +113,8 @@ def _conv(
         raise UnsupportedError(
             f"engine={engine!r} needs static shapes, got {lhs.shape} and {rhs.shape}."
         )
-    equations = jax.make_jaxpr(with_lax)(lhs, rhs).eqns
-    (equation,) = (each for each in equations if each.primitive is conv_general_dilated_p)
+    traced = jax.make_jaxpr(with_lax)(lhs, rhs)
+    (equation,) = (each for each in traced.eqns if each.primitive is conv_general_dilated_p)
     params = equation.params
     # lax flips and transposes such a kernel first, where our kernels read it as it is.
     transposed = keywords.get("transpose_kernel", False)
@@ -122,8 +122,9 @@ def _conv(
         lhs_axes, rhs_axes, out_axes = params["dimension_numbers"]
         params = {**params, "dimension_numbers": (lhs_axes, swap_channels(rhs_axes), out_axes)}
     result = from_lax(lhs, rhs, params, rhs_reversed=transposed).apply(lhs, rhs, engine)
-    if params["out_sharding"] is not None:
-        result = jax.sharding.reshard(result, params["out_sharding"])
+    sharding = traced.out_avals[0].sharding
+    if params["out_sharding"] is not None or any(sharding.spec):
+        result = jax.sharding.reshard(result, sharding)
     return result
 
 
@@ -149,14 +150,14 @@ def _count(function: str, name: str, value: Any) -> int:
 
 
 def _padding(function: str, padding: Any) -> Padding:
-    if isinstance(padding, str):
+    if isinstance(padding, str) and padding.upper() in ("SAME", "SAME_LOWER", "VALID"):
         return padding
     try:
         return tuple((operator.index(low), operator.index(high)) for low, high in padding)
     except (TypeError, ValueError):
         raise ValueError(
-            f"{function}: padding takes a name such as 'SAME', or a (low, high) pair of integers "
-            f"for each spatial dimension, got {padding!r}."
+            f"{function}: padding takes 'SAME', 'SAME_LOWER', 'VALID', or a (low, high) pair of "
+            f"integers for each spatial dimension, got {padding!r}."
         ) from None
 
 

@@ -18,6 +18,7 @@ Ints = tuple[int, ...]
 
 # No layer has a filter this large unless its output is larger still.
 _MOST_FILTER_TAPS = 1024
+_USUAL_FILTER_TAPS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,8 +154,8 @@ class _LaxConv:
     def is_weight_gradient(self) -> bool:
         """Either reading is correct: this picks the one that kernels are built for.
 
-        A weight gradient sums over the batch, which leads both operands, and slides a window that
-        is about as large as the image.
+        A weight gradient sums over the batch, which leads both operands. Its window is about as
+        large as the image, or its result as small as a filter.
         """
         if self.batch_groups > 1:
             return True
@@ -162,7 +163,8 @@ class _LaxConv:
             return True
         summed_axis_leads = all(axes[1] < axes[0] for axes in (self.lhs_axes, self.rhs_axes))
         sizes = zip(self.window, self.image, strict=True)
-        return summed_axis_leads and all(2 * window >= image for window, image in sizes)
+        spans_image = all(2 * window >= image for window, image in sizes)
+        return summed_axis_leads and (spans_image or math.prod(self.out_size) <= _USUAL_FILTER_TAPS)
 
 
 def _ints(values: Sequence[int]) -> Ints:

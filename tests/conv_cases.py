@@ -1,0 +1,151 @@
+"""The convolutions that every solver is tested on."""
+
+import math
+import random
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdnn.ops.conv import is_empty
+from jaxdnn.problems.conv import Conv, ConvProblem
+from jaxdnn.testing import error_bound
+
+F32, BF16, F16 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16))
+
+
+class Case(NamedTuple):
+    name: str
+    conv: Conv
+    dtype: np.dtype = F32
+    out_dtype: np.dtype | None = None
+    allow_tf32: bool = False
+
+    def problem(self, role):
+        out_dtype = self.dtype if self.out_dtype is None else self.out_dtype
+        return ConvProblem(role, self.conv, self.dtype, out_dtype, self.allow_tf32)
+
+
+def bound(problem):
+    """Products of 16-bit operands are exact, so only the result's type counts."""
+    return error_bound(problem.out_dtype, allow_tf32=problem.allow_tf32)
+
+
+def channels_last(rank):
+    activation = (0, rank + 1, *range(1, rank + 1))
+    return {"x_axes": activation, "w_axes": (rank + 1, rank, *range(rank)), "y_axes": activation}
+
+
+def channels_first(rank):
+    return dict.fromkeys(("x_axes", "w_axes", "y_axes"), tuple(range(rank + 2)))
+
+
+def layer(batch, size, c, k, taps, stride=1, pad=0, dilation=1, layout=channels_last, **fields):
+    rank = len(size)
+    taps, stride, pad, dilation = (
+        value if isinstance(value, tuple) else (value,) * rank
+        for value in (taps, stride, pad, dilation)
+    )
+    padding = tuple(each if isinstance(each, tuple) else (each, each) for each in pad)
+    return Conv(batch, c, k, size, taps, stride, dilation, padding, **layout(rank), **fields)
+
+
+# Slow backends take only the first few that they can run, so variety comes first.
+LAYERS = [
+    Case("resnet_3x3", layer(2, (7, 7), 64, 64, 3, pad=1), BF16),
+    Case("odd_channels", layer(3, (9, 6), 5, 7, (3, 2), (2, 1), ((1, 0), (0, 2)))),
+    Case("depthwise_s2", layer(2, (12, 12), 24, 24, 3, 2, 1, groups=24), F16),
+    Case("tf32", layer(2, (6, 6), 32, 40, 3, pad=1), allow_tf32=True),
+    Case("cropped", layer(2, (11, 9), 16, 24, 2, (3, 1), ((-2, 1), (2, -3))), F16, F32),
+    Case(
+        "transposed", layer(2, (8, 8), 12, 6, 4, 2, 1, groups=3, flip=True, groups_on_w_input=True)
+    ),
+    Case("nchw", layer(2, (6, 7), 16, 32, 3, pad=1, layout=channels_first), BF16),
+    Case("volume", layer(1, (5, 6, 4), 16, 8, 3, (2, 1, 1), 1), BF16, F32),
+    Case("wavenet", layer(2, (150,), 32, 64, 3, pad=((32, 0),), dilation=16), BF16),
+    Case("shortcut_s2", layer(2, (14, 14), 64, 128, 1, 2), BF16),
+    Case("resnet_stem", layer(2, (32, 32), 3, 64, 7, 2, 3), BF16),
+    Case("resnet_3x3_s2", layer(3, (14, 14), 128, 128, 3, 2, 1), BF16),
+    Case("resnet_expand", layer(4, (14, 14), 64, 256, 1), BF16),
+    Case("resnet_reduce", layer(4, (7, 7), 1024, 256, 1), BF16),
+    Case("diffusion", layer(1, (16, 16), 320, 320, 3, pad=1), F16),
+    Case("aspp", layer(1, (17, 17), 64, 32, 3, pad=12, dilation=12), BF16),
+    Case("many_tiles", layer(24, (56, 56), 64, 64, 3, pad=1), BF16),
+    Case("many_tiles_tf32", layer(48, (28, 28), 32, 160, 1), allow_tf32=True),
+    Case("alexnet_stem", layer(1, (39, 39), 3, 96, 11, 4), F16),
+    Case("patches", layer(2, (32, 32), 8, 48, 16, 16), BF16),
+    Case("decoder_rgb", layer(1, (16, 16), 128, 3, 3, pad=1)),
+    Case("convnext", layer(2, (14, 14), 96, 96, 7, pad=3, groups=96), BF16),
+    Case("conformer", layer(2, (64,), 32, 32, 31, pad=15, groups=32)),
+    Case("multiplier", layer(2, (9, 9), 6, 18, 3, pad=1, groups=6)),
+    Case("resnext", layer(2, (8, 8), 128, 128, 3, pad=1, groups=32), BF16),
+    Case("regnet", layer(2, (7, 7), 168, 168, 3, 2, 1, groups=7)),
+    Case("one_pixel", layer(1, (1, 1), 64, 64, 3, pad=1), BF16),
+    Case("one_channel", layer(2, (13, 5), 1, 1, 3, pad=1)),
+    Case("whole_image", layer(5, (7, 7), 32, 24, 7), F16),
+    Case("padding_beyond_filter", layer(2, (4, 5), 16, 16, 2, pad=4), BF16),
+    Case("only_padding", layer(2, (3,), 16, 16, 2, pad=((5, -4),)), BF16),
+    Case("stride_beyond_image", layer(2, (3, 9), 16, 16, 2, (5, 4)), BF16),
+    Case("shared_factor", layer(2, (15, 14), 16, 24, 3, 2, 2, 2), BF16),
+    Case("far_padding", layer(1, (300,), 16, 16, 3, pad=280, dilation=280), BF16),
+    Case("narrowed", layer(2, (6, 6), 24, 16, 3), F32, BF16),
+]
+
+_TYPES = [
+    *[(F32, F32, False), (BF16, BF16, False), (F16, F16, False), (F32, F32, True)] * 2,
+    *[(BF16, F32, False), (F16, F32, False), (F32, BF16, True), (F32, F16, False)],
+]
+
+
+def random_layout(rng, rank):
+    kind = rng.random()
+    if kind < 0.7:
+        return channels_last(rank) if kind < 0.5 else channels_first(rank)
+    return {name: tuple(rng.sample(range(rank + 2), rank + 2)) for name in channels_last(rank)}
+
+
+def _random_channels(rng, kind):
+    """The groups, and the input and output channels of each."""
+    if kind == "dense":
+        unit = rng.choice([8, 8, 8, 1])
+        return 1, *(unit * rng.randint(8 // unit, rng.choice([72, 300]) // unit) for _ in "ck")
+    if kind == "depthwise":
+        return rng.randint(2, 40), 1, rng.choice([1, 1, 2])
+    return rng.choice([1, 2, 3, 4]), rng.randint(1, 9), rng.randint(1, 9)
+
+
+def random_conv(rng, kind):
+    rank = rng.choice([1, 2, 2, 2, 3])
+    groups, c, k = _random_channels(rng, kind)
+
+    def each_axis(*choices):
+        return tuple(rng.choice(choices) for _ in range(rank))
+
+    pads = (0, 0, 0, 1, 1, 1, 2, 3, -1, -2)
+    conv = Conv(
+        batch=rng.randint(1, 5),
+        in_channels=groups * c,
+        out_channels=groups * k,
+        in_size=each_axis(*range(1, {1: 150, 2: 20, 3: 8}[rank])),
+        filter_size=each_axis(1, 2, 3, 3) if rank == 3 else each_axis(1, 1, 2, 3, 3, 3, 4, 5),
+        stride=each_axis(1, 1, 1, 2, 2, 3),
+        dilation=each_axis(1, 1, 1, 1, 2, 3),
+        padding=tuple(zip(each_axis(*pads), each_axis(*pads), strict=True)),
+        groups=groups,
+        flip=rng.random() < 0.3,
+        groups_on_w_input=rng.random() < 0.3,
+        **random_layout(rng, rank),
+    )
+    # Cancellation can make the relative error of a few numbers as large as it likes.
+    if is_empty(conv) or min(conv.x.elements, conv.y.elements, math.prod(conv.w_shape)) < 16:
+        return random_conv(rng, kind)
+    return conv
+
+
+def random_case(seed):
+    rng = random.Random(seed)
+    kind = ("dense", "small", "dense", "depthwise", "small")[seed % 5]
+    return Case(f"{kind}{seed}", random_conv(rng, kind), *rng.choice(_TYPES))
+
+
+RANDOM_CASES = [random_case(seed) for seed in range(400)]
