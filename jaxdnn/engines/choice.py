@@ -15,11 +15,15 @@ class UnsupportedError(ValueError):
 
 
 class Request(NamedTuple):
-    """The `engine=` argument: "engine", "engine/solver" or "engine/solver/rank of the plan"."""
+    """The `engine=` argument: "engine", "engine/solver" or "engine/solver/rank of the plan".
+
+    "@BYTES" after any of them, or alone, limits each kernel's workspace.
+    """
 
     engine: str | None = None
     solver: str | None = None
     rank: int = 0
+    workspace_limit: int | None = None
 
 
 class Choice(NamedTuple):
@@ -34,6 +38,11 @@ def parse_engine(engine: str | None) -> Request:
         return Request()
     if not isinstance(engine, str):
         raise TypeError(f"engine must be a name or None, got {engine!r}.")
+    head, at, limit = engine.partition("@")
+    if at:
+        if not limit.isdecimal():
+            raise ValueError(f"In engine={engine!r}, {limit!r} should be a workspace's bytes.")
+        return parse_engine(head or None)._replace(workspace_limit=int(limit))
     name, _, rest = engine.partition("/")
     solver, _, rank = rest.partition("/")
     if name not in ENGINES:
@@ -54,6 +63,15 @@ def ranked_plans(solver: Solver[Any], problem: Problem, device: Device) -> list[
     return sorted(solver.plans(problem, device), key=lambda plan: plan.seconds)
 
 
+def refusal(solver: Solver[Any], problem: Problem, device: Device, request: Request) -> str | None:
+    reason, limit = solver.refusal(problem, device), request.workspace_limit
+    if reason is None and limit is not None:
+        least = min(plan.workspace_bytes for plan in solver.plans(problem, device))
+        if least > limit:
+            return f"needs {least} bytes of workspace, over the limit of {limit}"
+    return reason
+
+
 @functools.lru_cache(maxsize=8192)
 def choose(problem: Problem, device: Device, engine: str | None = None) -> Choice:
     """A forced solver binds only the kind of problem that it solves."""
@@ -64,7 +82,7 @@ def choose(problem: Problem, device: Device, engine: str | None = None) -> Choic
     forced = [solver for solver in solvers if solver.name == request.solver]
     able, reasons = [], []
     for solver in forced or solvers:
-        reason = solver.refusal(problem, device)
+        reason = refusal(solver, problem, device, request)
         if reason is None and request.engine is None:
             reason = solver.weakness(problem, device)
         if reason is None:
@@ -80,6 +98,8 @@ def choose(problem: Problem, device: Device, engine: str | None = None) -> Choic
             + "\nLeave `engine` out to let XLA run it."
         )
     plans = [(solver, plan) for solver in able for plan in solver.plans(problem, device)]
+    if request.workspace_limit is not None:
+        plans = [pair for pair in plans if pair[1].workspace_bytes <= request.workspace_limit]
     plans.sort(key=lambda pair: pair[1].seconds)
     rank = request.rank if forced else 0
     if rank >= len(plans):
