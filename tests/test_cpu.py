@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdnn.engines.cpu import tiling
+from jaxdnn.engines.cpu import depthwise, geometry, tiling, winograd
+from jaxdnn.engines.cpu import plan as cpu_plan
 from jaxdnn.engines.cpu.direct import CpuDirect
 from jaxdnn.engines.device import CPU, H100
 from jaxdnn.problems.conv import Conv, ConvProblem, Role
@@ -18,6 +19,7 @@ from jaxdnn.runtime import cpu_launcher
 from jaxdnn.testing import conv_reference, error_bound, random_operands, relative_error
 
 F32, BF16, F16 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16))
+SOLVERS = (CpuDirect(), depthwise.CpuDepthwise(), winograd.CpuWinograd())
 
 
 @pytest.fixture(params=["avx512", "avx2", "baseline"])
@@ -81,8 +83,37 @@ def random_problem(seed):
             return ConvProblem(list(Role)[seed % 3], conv, *dtypes)
 
 
+def special_problem(seed):
+    """For the depthwise solver if the seed is even, and otherwise for Winograd's."""
+    pick = random.Random(seed)
+    problem = random_problem(seed)
+    while len(problem.conv.in_size) < 1 + seed % 2:
+        problem = random_problem(pick.randrange(10**6) * 3 + seed % 3)
+    conv = problem.conv
+    c, k = pick.choices([16, 19, 32, 35, 50], k=2)
+    if seed % 2:
+        taps, stride, groups = (3, 3), (1,) * len(conv.stride), 1
+    else:
+        taps, stride = (pick.choice([3, 5, 7]),), (*conv.stride[:-1], pick.randint(1, 2))
+        groups = k = c
+        problem = dataclasses.replace(problem, dtype=F32, out_dtype=F32)
+    kept = len(conv.in_size) - len(taps)
+    conv = dataclasses.replace(
+        conv,
+        in_channels=c,
+        out_channels=k,
+        groups=groups,
+        in_size=tuple(size + 11 * (i >= kept) for i, size in enumerate(conv.in_size)),
+        filter_size=(*conv.filter_size[:kept], *taps),
+        dilation=(*conv.dilation[:kept], *[1] * len(taps)),
+        stride=stride,
+    )
+    return dataclasses.replace(problem, conv=conv) if conv.flops else special_problem(seed + 6000)
+
+
 def plans_for(problem):
-    return CpuDirect().plans(problem, CPU)
+    able = [solver for solver in SOLVERS if solver.refusal(problem, CPU) is None]
+    return [plan for solver in able for plan in solver.plans(problem, CPU)]
 
 
 def run(plans, operands):
@@ -95,8 +126,14 @@ def run(plans, operands):
 def fragmented_plans(problem, monkeypatch):
     """Cut into as many tasks as a problem a thousand times larger would be."""
     with monkeypatch.context() as patch:
-        for name, value in {"LARGEST_BYTES": 6000, "TASK_CYCLES": 50, "SPLIT_PIXELS": 16}.items():
-            patch.setattr(tiling, name, value)
+        patch.setattr(tiling, "LARGEST_BYTES", 6000)
+        patch.setattr(tiling, "SPLIT_PIXELS", 16)
+        patch.setattr(geometry, "STREAMED_PIXELS", 0)
+        patch.setattr(winograd, "BAND", 7)
+        patch.setattr(winograd, "WGRAD_BAND", 5)
+        patch.setattr(winograd, "WGRAD_CHANNELS", 16)
+        for module in (cpu_plan, tiling, depthwise):
+            patch.setattr(module, "TASK_CYCLES", 50)
         plans = plans_for(problem)
         assert all(plan.calls for plan in plans)
     return plans
@@ -121,6 +158,13 @@ def test_layers(name, role, isa, monkeypatch):
 def test_random_problems(seed, isa, monkeypatch):
     problem = random_problem(seed)
     check(problem, [*plans_for(problem), *fragmented_plans(problem, monkeypatch)])
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_random_problems_of_the_special_solvers(seed, isa, monkeypatch):
+    problem = special_problem(seed)
+    assert SOLVERS[1 + seed % 2].refusal(problem, CPU) is None
+    check(problem, [plans_for(problem)[-1], fragmented_plans(problem, monkeypatch)[-1]])
 
 
 @pytest.mark.parametrize("role", Role)

@@ -1,9 +1,12 @@
 // fprop and dgrad. A task stages one tile's source, then for each phase multiplies it by the packed
 // weights of some blocks and target units. Each output is summed by one task alone.
+//
+// With few pixels, packing would cost as much as multiplying. The weights are then streamed: a task
+// packs one chunk at a time into its cache.
 #pragma once
 
 #include "csrc/cpu/multiply.h"
-#include "csrc/cpu/tile.h"
+#include "csrc/cpu/weights.h"
 
 namespace jaxdnn::cpu {
 namespace {
@@ -13,38 +16,69 @@ Index count_gather_tasks(const Plan& plan) {
          ceil_div(plan.target.units, plan.target.task_units);
 }
 
+// `product` has its rows, terms and output for the first of `units`, whose packed panels have
+// `terms` terms. It uses those from `term` on.
+JAXDNN_INLINE void multiply_panels(const Plan& plan, const Multiplier& multiply,
+                                   const Product& product, Index units, const float* packed,
+                                   Index term, Index terms) {
+  for (Index unit = 0; unit < units; unit += plan.blocking.panel) {
+    const Index panel = min(plan.blocking.panel, units - unit);
+    Product each = product;
+    each.b = packed + (unit * terms + term * panel) * kLanes;
+    each.b_step = panel * kLanes;
+    each.out += unit * kLanes;
+    multiply(each, panel);
+  }
+}
+
+void multiply_streamed(const Plan& plan, const Worker& worker, const Multiplier& multiply,
+                       Product product, Index block, Range units, const Phase& phase) {
+  float* packed = region<float>(worker, plan.scratch.weights);
+  for_each_tap(plan, phase, [&](Tap tap) {
+    for (Index first = 0; first < plan.source.units; first += plan.blocking.chunk) {
+      const Range sources = {first, min(plan.blocking.chunk, plan.source.units - first)};
+      with_type(plan.weights.type, [&](auto element) {
+        const auto* w = static_cast<const decltype(element)*>(worker.operands[1]);
+        pack_panels(plan, w + tap.weight, block, sources, units, packed, 0, sources.count);
+      });
+      product.term_count = sources.count;
+      multiply_panels(plan, multiply, product, units.count, packed, 0, sources.count);
+      product.terms += sources.count;
+      product.adds = true;
+    }
+  });
+}
+
 // Finishes the target's slice at some of a tile's pixels.
 void gather_band(const Plan& plan, const Worker& worker, const float* source, const Slice& slice,
-                 Range band, Range terms) {
+                 Range band, const Phase& phase, Range terms) {
   const Side& target = plan.target;
-  const Index* pixels = region<Index>(worker, plan.scratch.pixels) + band.first;
   const Index* outputs = region<Index>(worker, plan.scratch.outputs) + band.first;
-  const Index* taps = region<Index>(worker, plan.scratch.taps) + terms.first;
   const Index all_terms = count_taps(plan) * plan.source.units;
   float* out = target.in_place ? static_cast<float*>(worker.result) + first_channel(target, slice)
                                : region<float>(worker, plan.scratch.target);
-  const Index* out_rows =
-      target.in_place ? outputs : region<Index>(worker, plan.scratch.staged_outputs);
+  Product product = {};
+  product.a = source;
+  product.rows = region<Index>(worker, plan.scratch.pixels) + band.first;
+  product.row_count = band.count;
+  product.terms = region<Index>(worker, plan.scratch.taps) + terms.first;
+  product.term_count = terms.count;
+  product.out = out;
+  product.out_rows = target.in_place ? outputs : region<Index>(worker, plan.scratch.staged_outputs);
 
   const Multiplier multiply(plan, band.count);
-  for (Index block = 0; block < slice.blocks.count; ++block) {
-    for (Index unit = 0; unit < slice.units.count; unit += plan.blocking.panel) {
-      const Index panel = min(plan.blocking.panel, slice.units.count - unit);
-      const Index column = (slice.blocks.first + block) * target.units + slice.units.first + unit;
-      const float* weights = static_cast<const float*>(worker.operands[1]) +
-                             (column * all_terms + terms.first * panel) * kLanes;
-      Product product = {source + block * plan.source.block_pitch,
-                         pixels,
-                         band.count,
-                         taps,
-                         terms.count,
-                         weights,
-                         panel * kLanes,
-                         out + block * target.block_pitch + unit * kLanes,
-                         out_rows,
-                         false};
-      multiply(product, panel);
+  for (Index block = slice.blocks.first; block < slice.blocks.first + slice.blocks.count; ++block) {
+    if (!plan.weights.streamed) {
+      const float* packed = static_cast<const float*>(worker.operands[1]) +
+                            (block * target.units + slice.units.first) * all_terms * kLanes;
+      multiply_panels(plan, multiply, product, slice.units.count, packed, terms.first, all_terms);
+    } else if (terms.count) {
+      multiply_streamed(plan, worker, multiply, product, block, slice.units, phase);
+    } else {
+      multiply_panels(plan, multiply, product, slice.units.count, source, 0, 0);  // writes zeros
     }
+    product.a += plan.source.block_pitch;
+    product.out += target.block_pitch;
   }
   if (!target.in_place) store_pixels(plan, target, slice, worker.result, outputs, out, band.count);
 }
@@ -77,7 +111,7 @@ void gather_task(const Plan& plan, Worker& worker, Index task) {
     });
     for (Index row = 0; row < rows; row += blocking.band) {
       const Range band = {row, min(blocking.band, rows - row)};
-      gather_band(plan, worker, source, {blocks, units}, band, terms);
+      gather_band(plan, worker, source, {blocks, units}, band, phase, terms);
     }
   } while (advance(plan, phase));
 }

@@ -1,8 +1,10 @@
 // Compiled once for each instruction set, which JAXDNN_INSTRUCTION_SET names. The descriptor at the
 // end is all that a build exports.
+#include "csrc/cpu/depthwise.h"
 #include "csrc/cpu/gather.h"
 #include "csrc/cpu/weights.h"
 #include "csrc/cpu/wgrad.h"
+#include "csrc/cpu/winograd.h"
 
 #define JAXDNN_QUOTE(name) #name
 #define JAXDNN_NAME(name) JAXDNN_QUOTE(name)
@@ -21,6 +23,11 @@ constexpr Kernel kKernels[] = {
     {count_gather_tasks, gather_task},
     {count_wgrad_tasks, wgrad_task},
     {count_sum_tasks, sum_task},
+    {count_pack_tasks, winograd_pack_task},
+    {count_winograd_tasks, winograd_task},
+    {count_wgrad_tasks, winograd_wgrad_task},
+    {count_tiles, depthwise_task},
+    {count_wgrad_tasks, depthwise_wgrad_task},
 };
 
 Index count_tasks(const Plan& plan) { return kKernels[Index(plan.step)].count_tasks(plan); }

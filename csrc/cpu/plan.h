@@ -18,6 +18,12 @@ enum class Step : Index {
   kGather,       // (source, packed) -> target
   kWgrad,        // (x, dy) -> dw, or partial sums if the pixels are split
   kSumSplits,    // (partial sums) -> dw
+  // The same from other kernels. The depthwise one takes w as it is.
+  kWinogradPack,
+  kWinogradGather,
+  kWinogradWgrad,
+  kDepthwiseGather,
+  kDepthwiseWgrad,
 };
 
 // Kernels see a pixel's channels as blocks of units. A block is a group unless stated.
@@ -64,6 +70,8 @@ struct Axis {
 struct Weights {
   Type type;
   Index group_stride, source_stride, target_stride;
+  Index streamed;      // whether the gather step takes w itself, and packs it as it goes
+  Index matrix_pitch;  // floats between Winograd's matrices of weights or sums
 };
 
 struct Blocking {
@@ -77,7 +85,7 @@ struct Blocking {
 
 // Byte offsets in a worker's scratch memory, and its size.
 struct Scratch {
-  Index source, target, sums, taps, pixels, outputs, staged_outputs, bytes;
+  Index source, target, sums, taps, pixels, outputs, staged_outputs, weights, points, zeros, bytes;
 };
 
 struct Plan {

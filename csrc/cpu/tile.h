@@ -157,6 +157,12 @@ JAXDNN_INLINE void walk_taps(const Plan& plan, const Phase& phase, Body& body, I
   }
 }
 
+template <class Body>
+JAXDNN_INLINE void for_each_tap(const Plan& plan, const Phase& phase, Body body) {
+  Index number = 0;
+  walk_taps<0>(plan, phase, body, number, 0, 0);
+}
+
 // Visits every tap, one phase after another.
 template <class Body>
 JAXDNN_INLINE void for_each_tap(const Plan& plan, Body body) {

@@ -7,7 +7,7 @@
 #include "csrc/cpu/plan.h"
 
 #define JAXDNN_INLINE inline __attribute__((always_inline))
-#define JAXDNN_UNROLL _Pragma("GCC unroll 16")
+#define JAXDNN_UNROLL _Pragma("GCC unroll 32")
 
 namespace jaxdnn::cpu {
 namespace {
@@ -33,6 +33,7 @@ enum class Float16 : uint16_t {};
 JAXDNN_INLINE Index min(Index a, Index b) { return a < b ? a : b; }
 JAXDNN_INLINE Index max(Index a, Index b) { return a < b ? b : a; }
 JAXDNN_INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+JAXDNN_INLINE bool within(Index i, Index size) { return uint64_t(i) < uint64_t(size); }
 
 // Calls `body` with a value of the element type.
 template <class Body>

@@ -34,27 +34,52 @@ Index count_pack_tasks(const Plan& plan) {
   return plan.blocking.blocks * ceil_div(plan.source.units, kPackedUnits);
 }
 
-// One target unit's vectors for some source units of one tap.
+// Packs one tap of some source units for one panel.
 template <class T>
-JAXDNN_INLINE void pack_column(const Plan& plan, const T* tap, Index block, Range sources,
-                               Index target, float* packed, Index step) {
-  Index i = 0;
-  if (plan.source.unit == Unit::kScalar && plan.weights.source_stride == 1) {
-    for (; i + kLanes <= sources.count; i += kLanes) {
-      const WeightLanes lanes = weight_lanes(plan, block, sources.first + i, target);
+void pack_panel(const Plan& plan, const T* tap, Index block, Range sources, Range panel,
+                float* packed) {
+  const Index step = panel.count * kLanes, source_stride = plan.weights.source_stride;
+  for (Index target = panel.first; target < panel.first + panel.count; ++target, packed += kLanes) {
+    if (plan.source.unit == Unit::kChannels) {
+      for (Index i = 0; i < sources.count; ++i) {
+        const WeightLanes lanes = weight_lanes(plan, block, sources.first + i, target);
+        store(packed + i * step, load_lanes(tap + lanes.offset, lanes.stride, lanes.count));
+      }
+      continue;
+    }
+    const WeightLanes lanes = weight_lanes(plan, block, sources.first, target);
+    const T* from = tap + lanes.offset;
+    Index i = 0;
+    for (; source_stride == 1 && i + kLanes <= sources.count; i += kLanes) {
       Vector square[kLanes];
       JAXDNN_UNROLL
       for (int j = 0; j < kLanes; ++j) {
-        square[j] = j < lanes.count ? load(tap + lanes.offset + j * lanes.stride) : Vector{};
+        square[j] = j < lanes.count ? load(from + i + j * lanes.stride) : Vector{};
       }
       transpose<true>(square);
       JAXDNN_UNROLL
       for (int j = 0; j < kLanes; ++j) store(packed + (i + j) * step, square[j]);
     }
+    for (; i < sources.count; ++i) {
+      store(packed + i * step, load_lanes(from + i * source_stride, lanes.stride, lanes.count));
+    }
   }
-  for (; i < sources.count; ++i) {
-    const WeightLanes lanes = weight_lanes(plan, block, sources.first + i, target);
-    store(packed + i * step, load_lanes(tap + lanes.offset, lanes.stride, lanes.count));
+}
+
+// The same for several panels of `terms` terms, from term `term` on. It follows w's order in
+// memory.
+template <class T>
+void pack_panels(const Plan& plan, const T* tap, Index block, Range sources, Range targets,
+                 float* packed, Index term, Index terms) {
+  const bool sources_inner = plan.weights.source_stride < plan.weights.target_stride;
+  const Index piece = sources_inner ? sources.count : kPackedUnits / 2;
+  for (Index done = 0; done < sources.count; done += piece) {
+    for (Index first = 0; first < targets.count; first += plan.blocking.panel) {
+      const Index panel = min(plan.blocking.panel, targets.count - first);
+      pack_panel(plan, tap, block, {sources.first + done, min(piece, sources.count - done)},
+                 {targets.first + first, panel},
+                 packed + (first * terms + (term + done) * panel) * kLanes);
+    }
   }
 }
 
@@ -64,15 +89,9 @@ void pack_weights(const Plan& plan, const T* w, float* packed, Index task) {
   const Index block = task, targets = plan.target.units;
   const Index terms = count_taps(plan) * plan.source.units;
   for_each_tap(plan, [&](Tap tap) {
-    const Index term = tap.number * plan.source.units + sources.first;
-    for (Index first = 0; first < targets; first += plan.blocking.panel) {
-      const Index panel = min(plan.blocking.panel, targets - first);
-      float* to = packed + ((block * targets + first) * terms + term * panel) * kLanes;
-      for (Index j = 0; j < panel; ++j) {
-        pack_column(plan, w + tap.weight, block, sources, first + j, to + j * kLanes,
-                    panel * kLanes);
-      }
-    }
+    pack_panels(plan, w + tap.weight, block, sources, {0, targets},
+                packed + block * targets * terms * kLanes,
+                tap.number * plan.source.units + sources.first, terms);
   });
 }
 

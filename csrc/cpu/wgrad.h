@@ -105,20 +105,34 @@ void add_tile(const Plan& plan, const Worker& worker, const Part& part, const Ti
 
 Index count_wgrad_tasks(const Plan& plan) { return count_parts(plan) * plan.blocking.splits; }
 
+// A task's share of `total` tiles.
+Range split_at(const Plan& plan, Index task, Index total) {
+  const Index splits = plan.blocking.splits, split = task / count_parts(plan);
+  const Index first = split * total / splits;
+  return {first, (split + 1) * total / splits - first};
+}
+
+float* sums_of(const Plan& plan, const Worker& worker, Index task) {
+  return plan.blocking.splits == 1 ? region<float>(worker, plan.scratch.sums)
+                                   : static_cast<float*>(worker.result) + task * part_floats(plan);
+}
+
+void finish_part(const Plan& plan, const Worker& worker, const Part& part, const float* sums) {
+  if (plan.blocking.splits > 1) return;
+  store_part(plan, part, {0, part.sources.count}, sums, worker.result);
+}
+
 void wgrad_task(const Plan& plan, Worker& worker, Index task) {
-  const Index parts = count_parts(plan), splits = plan.blocking.splits, split = task / parts;
-  const Part part = part_at(plan, task % parts);
+  const Part part = part_at(plan, task);
   list_taps(plan, part.sources.count, region<Index>(worker, plan.scratch.taps));
   fill_steps(region<Index>(worker, plan.scratch.outputs), count_taps(plan) * part.sources.count, 0,
              row_floats(plan));
-
-  float* sums = splits == 1 ? region<float>(worker, plan.scratch.sums)
-                            : static_cast<float*>(worker.result) + task * part_floats(plan);
-  const Index tiles = count_tiles(plan), first = split * tiles / splits;
-  for (Index tile = first; tile < (split + 1) * tiles / splits; ++tile) {
-    add_tile(plan, worker, part, tile_at(plan, tile), sums, tile != first);
+  float* sums = sums_of(plan, worker, task);
+  const Range tiles = split_at(plan, task, count_tiles(plan));
+  for (Index i = 0; i < tiles.count; ++i) {
+    add_tile(plan, worker, part, tile_at(plan, tiles.first + i), sums, i > 0);
   }
-  if (splits == 1) store_part(plan, part, {0, part.sources.count}, sums, worker.result);
+  finish_part(plan, worker, part, sums);
 }
 
 constexpr Index kSummedUnits = 16;  // of the source, in a task

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from jaxdnn.engines.cpu.depthwise import CpuDepthwise
 from jaxdnn.engines.cpu.direct import CpuDirect
+from jaxdnn.engines.cpu.winograd import CpuWinograd
 from jaxdnn.engines.gpu.direct import PortableDirect
 from jaxdnn.engines.gpu.gemm import PortableGemm
 from jaxdnn.engines.gpu.map import PortableMap
@@ -11,6 +13,8 @@ from jaxdnn.engines.solver import Solver
 
 SOLVERS: tuple[Solver[Any], ...] = (
     CpuDirect(),
+    CpuDepthwise(),
+    CpuWinograd(),
     PortableDirect(),
     PortableGemm(),
     PortableMap(),

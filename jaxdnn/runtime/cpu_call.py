@@ -17,6 +17,11 @@ class Step(enum.IntEnum):
     GATHER = 1
     WGRAD = 2
     SUM_SPLITS = 3
+    WINOGRAD_PACK = 4
+    WINOGRAD_GATHER = 5
+    WINOGRAD_WGRAD = 6
+    DEPTHWISE_GATHER = 7
+    DEPTHWISE_WGRAD = 8
 
 
 class Unit(enum.IntEnum):
@@ -58,17 +63,19 @@ class Weights(NamedTuple):
     group_stride: int
     source_stride: int
     target_stride: int
+    streamed: bool
+    matrix_pitch: int = 0
 
 
 class Blocking(NamedTuple):
     groups: int
     blocks: int
     task_blocks: int
-    rows: int
-    panel: int
-    band: int
-    chunk: int
-    splits: int
+    rows: int = 1
+    panel: int = 1
+    band: int = 1
+    chunk: int = 1
+    splits: int = 1
 
 
 class Scratch(NamedTuple):
@@ -81,6 +88,9 @@ class Scratch(NamedTuple):
     pixels: int = 0
     outputs: int = 0
     staged_outputs: int = 0
+    weights: int = 0
+    points: int = 0
+    zeros: int = 0
 
 
 class Layout(NamedTuple):

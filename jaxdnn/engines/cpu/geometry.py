@@ -10,10 +10,11 @@ import numpy as np
 
 from jaxdnn.problems.conv import ConvProblem, Role
 from jaxdnn.problems.gather import UNIT_AXIS, GatherAxis, gather_axes
-from jaxdnn.runtime.cpu_call import Axis, InstructionSet, Unit, Weights
+from jaxdnn.runtime.cpu_call import Axis, InstructionSet, Side, Unit, Weights
 
 SPATIAL_AXES = 3
 MAX_ROWS, MAX_PANEL = 9, 4  # of a register block, as in csrc/cpu/multiply.h
+STREAMED_PIXELS = 256
 
 # What a vector's lanes run over, and the units of the source and the target that follow from it.
 LANES = {
@@ -110,6 +111,13 @@ class Channels(NamedTuple):
             self.dtype != np.float32 or not self.keeps_order or floats != self.groups * self.width
         )
 
+    def side(self, task_units: int, in_place: bool, block_pitch: int, pixel_pitch: int) -> Side:
+        shape = (self.dtype, self.unit, self.width, self.units)
+        return Side(*shape, task_units, in_place, block_pitch, pixel_pitch)
+
+    def side_in_place(self, task_units: int) -> Side:
+        return self.side(task_units, True, self.units * self.unit_floats, self.groups * self.width)
+
     @property
     def move_cycles(self) -> float:
         """To stage one unit, or to write it back."""
@@ -126,6 +134,7 @@ class Geometry:
     problem: ConvProblem
     instruction_set: InstructionSet
     lanes: str
+    w_order: tuple[int, ...] | None = None
 
     @property
     def is_wgrad(self) -> bool:
@@ -137,7 +146,7 @@ class Geometry:
         spatial = gather_axes(conv, self.problem.role)
         if all(axis == _untouched(axis.source_size) for axis in spatial):
             return (*[PixelAxis(UNIT_AXIS)] * SPATIAL_AXES, PixelAxis(_untouched(conv.x.pixels)))
-        pairs = zip(spatial, conv.w_strides().taps, strict=True)
+        pairs = zip(spatial, conv.w_strides(self.w_order).taps, strict=True)
         axes = [PixelAxis(_untouched(conv.batch)), *itertools.starmap(PixelAxis, pairs)]
         # The kernels work along the last axis, so the idle ones go first.
         axes = [axis for axis in axes if axis.gather != UNIT_AXIS]
@@ -171,11 +180,20 @@ class Geometry:
         return self._channels(1, self.problem.dtype if self.is_wgrad else self.problem.out_dtype)
 
     @property
+    def streams_weights(self) -> bool:
+        """Whether there are too few pixels to pay for packing all the weights beforehand."""
+        if self.is_wgrad or self.lanes != "target" or math.prod(self.positions) > STREAMED_PIXELS:
+            return False
+        return self.source.units >= 32 and self.taps <= 256  # each tap is at least one chunk
+
+    @property
     def weights(self) -> Weights:
         problem = self.problem
-        group, k, c, _ = problem.conv.w_strides()
+        group, k, c, _ = problem.conv.w_strides(self.w_order)
         dtype = problem.out_dtype if self.is_wgrad else problem.dtype
-        return Weights(dtype, group, *((k, c) if problem.role is Role.DGRAD else (c, k)))
+        return Weights(
+            dtype, group, *((k, c) if problem.role is Role.DGRAD else (c, k)), self.streams_weights
+        )
 
     @property
     def weight_vectors(self) -> int:
@@ -185,7 +203,7 @@ class Geometry:
         """The registers hold the sums, a row of the panel and one more value."""
         return min(MAX_ROWS, (self.instruction_set.registers - 1) // panel - 1)
 
-    def _row_cycles(self, panel: int) -> float:
+    def row_cycles(self, panel: int) -> float:
         """For one term, with two multiply-adds and two loads a cycle and a latency of four."""
         rows = self.block_rows(panel)
 
@@ -198,14 +216,14 @@ class Geometry:
 
     @functools.cached_property
     def panel(self) -> int:
-        return min(range(1, min(MAX_PANEL, self.target.units) + 1), key=self._row_cycles)
+        return min(range(1, min(MAX_PANEL, self.target.units) + 1), key=self.row_cycles)
 
     @functools.cached_property
     def cycles(self) -> float:
         """On one core, whatever the tiling."""
         source, target = self.source, self.target
         source_pixels = math.prod(axis.samples(axis.gather.positions) for axis in self.axes)
-        per_position = self.taps * source.units * self._row_cycles(self.panel)
+        per_position = self.taps * source.units * self.row_cycles(self.panel)
         per_position += self.phases * target.units * target.move_cycles
         staging = source_pixels * source.units * source.move_cycles
         per_block = math.prod(self.positions) * per_position + staging

@@ -9,17 +9,51 @@ import math
 from collections.abc import Callable, Iterator
 
 from jaxdnn.engines.cpu.geometry import Channels, Geometry, ceil_div
+from jaxdnn.engines.cpu.plan import TASK_CYCLES
 from jaxdnn.runtime.cpu_call import Blocking, Layout, Scratch, Side
 
 FLOAT_BYTES, INDEX_BYTES, LINE_FLOATS = 4, 8, 16
 CACHE_BYTES = 256 * 1024  # a task's share of a second-level cache
 LARGEST_BYTES = 4 * 1024 * 1024
 PANEL_BYTES = 16 * 1024  # a chunk's share of a first-level cache
-TASK_CYCLES = 100_000  # less is not worth waking a thread for
 TASKS_PER_WORKER = 8
 SPLIT_TASKS = 32  # what wgrad aims for, on any machine
 SPLIT_PIXELS = 1024  # fewer would not pay for their partial sums
 LONGEST_SUM = 2048  # of chunks
+
+
+def even_piece(total: int, largest: int, multiple: int = 1) -> int:
+    """The size that cuts `total` into as few pieces as `largest` does, but nearly equal ones."""
+    piece = ceil_div(total, ceil_div(total, largest))
+    return min(total, ceil_div(piece, multiple) * multiple)
+
+
+def _crowds_cache(pitch: int) -> bool:
+    """Whether rows this many floats apart fall into few of the cache's sets."""
+    return pitch % (4 * LINE_FLOATS) == 0
+
+
+def spread(pitch: int) -> int:
+    return pitch + LINE_FLOATS if _crowds_cache(pitch) else pitch
+
+
+def chunk_for(geometry: Geometry, terms: int) -> int:
+    fitting = PANEL_BYTES // (FLOAT_BYTES * geometry.panel * geometry.instruction_set.lanes)
+    return even_piece(terms, max(128, min(256, fitting), math.isqrt(terms)))
+
+
+def splits_for_speed(geometry: Geometry, parts: int) -> int:
+    """Of wgrad's pixels. A power of two shares out evenly on most machines."""
+    wanted = min(
+        ceil_div(SPLIT_TASKS, parts),
+        int(geometry.cycles / parts / TASK_CYCLES),
+        math.prod(geometry.positions) // SPLIT_PIXELS,
+    )
+    return 2 ** int(math.log2(max(1, wanted)))
+
+
+def splits_for_accuracy(chunks: int) -> int:
+    return ceil_div(chunks, max(LONGEST_SUM, math.isqrt(chunks)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +102,9 @@ class Tiling:
     def footprint(self) -> int:
         """The bytes that a task comes back to."""
         geometry = self.geometry
+        if geometry.streams_weights:
+            floats = (self.pixels + self.chunk) * self.targets * geometry.target.unit_floats
+            return FLOAT_BYTES * floats
         floats = math.prod(self.samples) * self._floats(geometry.source, self.sources)
         if geometry.is_wgrad:
             floats += self.pixels * self._floats(geometry.target, self.targets) + self.part_floats
@@ -96,6 +133,8 @@ class Tiling:
         return ceil_div(size, multiple) * multiple
 
     def smaller_tiles(self) -> Iterator["Tiling"]:
+        if self.geometry.streams_weights:
+            return
         for i, (total, size) in enumerate(zip(self.geometry.positions, self.tile, strict=True)):
             if size > 1:
                 smaller = min(size - 1, self._smaller(total, size))
@@ -123,31 +162,27 @@ class Tiling:
     @property
     def chunk(self) -> int:
         geometry = self.geometry
-        fitting = PANEL_BYTES // (FLOAT_BYTES * geometry.panel * geometry.instruction_set.lanes)
-        terms = self.pixels if geometry.is_wgrad else max(1, geometry.taps * self.sources)
-        longest = max(128, min(256, fitting), math.isqrt(terms))
-        if geometry.phases > 1:
-            return longest
-        return ceil_div(terms, ceil_div(terms, longest))
+        if geometry.is_wgrad:
+            return chunk_for(geometry, self.pixels)
+        if geometry.streams_weights:
+            return even_piece(self.sources, max(128, math.isqrt(self.sources)), LINE_FLOATS)
+        longest = math.prod(max(map(len, axis.gather.phases)) for axis in geometry.axes)
+        return chunk_for(geometry, max(1, longest * self.sources))
 
     @property
     def band(self) -> int:
         """With few weights, narrow bands write the target in order; many need to be reused."""
+        if self.geometry.streams_weights:
+            return self.pixels
         rows = self.geometry.block_rows(self.geometry.panel)
         is_light = FLOAT_BYTES * self.part_floats <= PANEL_BYTES * self.geometry.phases
         return min(self.pixels, rows * (4 if is_light else 64))
 
     def _side(self, channels: Channels, units: int, in_place: bool) -> Side:
         if in_place:
-            block_pitch = channels.units * channels.unit_floats
-            pixel_pitch = channels.groups * channels.width
-        else:
-            block_pitch = units * channels.unit_floats
-            pixel_pitch = self.blocks * block_pitch
-            if _crowds_cache(pixel_pitch):
-                pixel_pitch += LINE_FLOATS
-        shape = (channels.dtype, channels.unit, channels.width, channels.units)
-        return Side(*shape, units, in_place, block_pitch, pixel_pitch)
+            return channels.side_in_place(units)
+        block_pitch = units * channels.unit_floats
+        return channels.side(units, False, block_pitch, spread(self.blocks * block_pitch))
 
     @property
     def _source_in_place(self) -> bool:
@@ -202,19 +237,15 @@ class Tiling:
         if self.geometry.is_wgrad:
             return shared._replace(
                 target=staged(self.layout.target, self.pixels),
-                sums=FLOAT_BYTES * self.part_floats if self.splits == 1 else 0,
                 outputs=shared.taps,
             )
+        streamed = self.chunk * self.targets * self.geometry.instruction_set.lanes
         return shared._replace(
             target=staged(self.layout.target, self.band),
+            weights=FLOAT_BYTES * streamed if self.geometry.streams_weights else 0,
             outputs=shared.pixels,
             staged_outputs=INDEX_BYTES * self.band,
         )
-
-
-def _crowds_cache(pitch: int) -> bool:
-    """Whether pixels this many floats apart fall into few of the cache's sets."""
-    return pitch % (4 * LINE_FLOATS) == 0
 
 
 def _shrink(
@@ -238,22 +269,10 @@ def _shrink(
 
 
 def _split(tiling: Tiling) -> Tiling:
-    """Shares wgrad's pixels out, for parallelism and to keep each sum short."""
-    geometry = tiling.geometry
-    wanted = min(
-        ceil_div(SPLIT_TASKS, tiling.parts),
-        int(geometry.cycles / tiling.parts / TASK_CYCLES),
-        math.prod(geometry.positions) // SPLIT_PIXELS,
-    )
-    wanted = 2 ** int(math.log2(max(1, wanted)))
+    wanted = splits_for_speed(tiling.geometry, tiling.parts)
     tiling = _shrink(tiling, Tiling.smaller_tiles, lambda each: 1 / each.tiles, 1 / wanted)
-    chunks = tiling.tiles * ceil_div(tiling.pixels, tiling.chunk)
-    needed = ceil_div(chunks, max(LONGEST_SUM, math.isqrt(chunks)))
+    needed = splits_for_accuracy(tiling.tiles * ceil_div(tiling.pixels, tiling.chunk))
     return dataclasses.replace(tiling, splits=min(tiling.tiles, max(wanted, needed)))
-
-
-def workers_for(cycles: float, cores: int) -> int:
-    return max(1, min(cores, int(cycles / TASK_CYCLES)))
 
 
 def choose_tiling(geometry: Geometry, workers: int) -> Tiling:

@@ -1,0 +1,112 @@
+"""Depthwise layers, read and written in place by csrc/cpu/depthwise.h."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+from jaxdnn.engines.cpu.geometry import Geometry, ceil_div
+from jaxdnn.engines.cpu.plan import FLOAT32, TASK_CYCLES, CpuPlan, common_refusal, workers_for
+from jaxdnn.engines.cpu.tiling import (
+    CACHE_BYTES,
+    INDEX_BYTES,
+    SPLIT_TASKS,
+    TASKS_PER_WORKER,
+    even_piece,
+    splits_for_accuracy,
+)
+from jaxdnn.engines.device import Device
+from jaxdnn.engines.solver import Solver
+from jaxdnn.problems.conv import ConvProblem
+from jaxdnn.runtime import cpu_launcher
+from jaxdnn.runtime.cpu_call import Blocking, CpuCall, Layout, Scratch, Step
+
+STRIP = 8  # pixels
+MOST_TAPS = 4096  # which are added up in one running sum
+
+
+@dataclasses.dataclass(frozen=True)
+class DepthwisePlan(CpuPlan):
+    @functools.cached_property
+    def geometry(self) -> Geometry:
+        k, c, *taps = self.problem.conv.w_axes
+        channels_last = (*taps, k, c) if self.problem.conv.groups_on_w_input else (*taps, c, k)
+        return Geometry(self.problem, self.instruction_set, "groups", channels_last)
+
+    @property
+    def cycles(self) -> float:
+        geometry = self.geometry
+        vectors = geometry.source.blocks * math.prod(geometry.positions)
+        return vectors * (0.6 * geometry.taps + 2 * geometry.phases)
+
+    def _tile(self, tiles: int) -> tuple[int, ...]:
+        """At least this many where possible, with the lines that a window spans in the cache."""
+        geometry = self.geometry
+        *outer, width = geometry.positions
+        lines = math.prod(axis.span for axis in geometry.axes[:-1])
+        column_bytes = FLOAT32.itemsize * self.problem.conv.groups * lines
+        widest = max(8 * STRIP, CACHE_BYTES // column_bytes)
+        widest = min(widest, ceil_div(width, ceil_div(tiles, math.prod(outer))))
+        last = even_piece(width, widest, STRIP)
+        tiles = ceil_div(tiles, ceil_div(width, last))
+        tile = []
+        for size in outer:
+            tile.append(max(1, size // tiles))
+            tiles = ceil_div(tiles, size)
+        return (*tile, last)
+
+    def _layout(self, tile: tuple[int, ...], splits: int = 1) -> Layout:
+        geometry = self.geometry
+        side = geometry.source.side_in_place(1)
+        axes = tuple(axis.describe(n, 1, True) for axis, n in zip(geometry.axes, tile, strict=True))
+        blocks = geometry.source.blocks
+        blocking = Blocking(self.problem.conv.groups, blocks, blocks, splits=splits)
+        return Layout(side, side, geometry.weights, blocking, axes)
+
+    def build(self) -> tuple[CpuCall, ...]:
+        geometry = self.geometry
+        scratch = Scratch(taps=2 * INDEX_BYTES * geometry.taps)
+        if geometry.is_wgrad:
+            pixels = math.prod(geometry.positions)
+            useful = min(SPLIT_TASKS, int(self.cycles / TASK_CYCLES), pixels // (8 * geometry.taps))
+            strips = pixels // min(STRIP, geometry.positions[-1])
+            wanted = max(2 ** int(math.log2(max(1, useful))), splits_for_accuracy(strips))
+        else:
+            workers = workers_for(self.cycles)
+            wanted = TASKS_PER_WORKER * workers if workers > 1 else 1
+        tile = self._tile(wanted)
+        tiles = math.prod(map(ceil_div, geometry.positions, tile))
+        if not geometry.is_wgrad:
+            return self.gather_calls(Step.DEPTHWISE_GATHER, self._layout(tile), scratch, tiles)
+        splits = min(wanted, tiles)
+        floats = geometry.weight_vectors * self.instruction_set.lanes
+        layout = self._layout(tile, splits)
+        return self.wgrad_calls(Step.DEPTHWISE_WGRAD, layout, scratch, splits, floats)
+
+
+class CpuDepthwise(Solver[ConvProblem]):
+    name = "cpu_depthwise"
+    problem_type = ConvProblem
+
+    def refusal(self, problem: ConvProblem, device: Device) -> str | None:
+        if reason := common_refusal(problem, device):
+            return reason
+        conv = problem.conv
+        if not conv.groups == conv.in_channels == conv.out_channels:
+            return "takes one input and one output channel per group"
+        if not problem.dtype == problem.out_dtype == FLOAT32:
+            return "takes float32 only"
+        geometry = self.plans(problem, device)[0].geometry
+        if conv.groups < geometry.instruction_set.lanes:
+            return f"needs {geometry.instruction_set.lanes} channels to fill a vector"
+        last = geometry.axes[-1].gather
+        shortest = () if geometry.is_wgrad or last.source_step > 1 else (1, 2, 4)
+        for taps in last.phases:
+            if len(taps) not in (*shortest, 3, 5, 7) or last.source_step > 2:
+                return "takes 3, 5 or 7 taps and a stride of 1 or 2 along the last axis"
+            if taps[-1].offset - taps[0].offset >= len(taps):
+                return "takes no dilation along the last axis"
+        return f"takes at most {MOST_TAPS} taps" if conv.taps > MOST_TAPS else None
+
+    def plans(self, problem: ConvProblem, device: Device) -> Sequence[DepthwisePlan]:
+        return [DepthwisePlan(problem, device, cpu_launcher.instruction_set().name)]
