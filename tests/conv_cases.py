@@ -1,5 +1,6 @@
 """The convolutions that every solver is tested on."""
 
+import dataclasses
 import math
 import random
 from typing import NamedTuple
@@ -76,6 +77,9 @@ LAYERS = [
     Case("patches", layer(2, (32, 32), 8, 48, 16, 16), BF16),
     Case("decoder_rgb", layer(1, (16, 16), 128, 3, 3, pad=1)),
     Case("convnext", layer(2, (14, 14), 96, 96, 7, pad=3, groups=96), BF16),
+    Case("mobilenet", layer(2, (14, 13), 40, 40, 3, pad=1, groups=40)),
+    Case("efficientnet", layer(2, (13, 14), 48, 48, 5, 2, 2, groups=48)),
+    Case("vgg", layer(2, (15, 14), 48, 40, 3, pad=1)),
     Case("conformer", layer(2, (64,), 32, 32, 31, pad=15, groups=32)),
     Case("multiplier", layer(2, (9, 9), 6, 18, 3, pad=1, groups=6)),
     Case("resnext", layer(2, (8, 8), 128, 128, 3, pad=1, groups=32), BF16),
@@ -89,6 +93,27 @@ LAYERS = [
     Case("shared_factor", layer(2, (15, 14), 16, 24, 3, 2, 2, 2), BF16),
     Case("far_padding", layer(1, (300,), 16, 16, 3, pad=280, dilation=280), BF16),
     Case("narrowed", layer(2, (6, 6), 24, 16, 3), F32, BF16),
+]
+
+NAN_CASES = [
+    Case("strided", layer(2, (9, 10), 24, 40, 3, 2, 1), BF16),
+    Case("plain", layer(2, (9, 10), 24, 40, 3, pad=1), allow_tf32=True),
+    Case("depthwise", layer(2, (9, 10), 20, 20, 3, pad=1, groups=20)),
+    Case("grouped", layer(2, (9, 10), 32, 32, 3, pad=1, groups=8), BF16),
+    Case("depthwise_s2", layer(2, (9, 10), 24, 24, 5, 2, 2, groups=24), BF16),
+    Case("stem", layer(2, (15, 14), 3, 16, 5, 2, 2), F16),
+    Case("dilated", layer(2, (40,), 16, 8, 3, pad=2, dilation=2), BF16),
+    Case("skipping", layer(2, (9, 10), 16, 16, 2, 3), BF16),
+]
+
+# One running float32 sum would miss the bound in at least one role of each.
+LONG_SUMS = [
+    Case("pixels", layer(4, (160, 160), 3, 4, 1)),
+    Case("channels", layer(2, (2,), 40_000, 4, 2, pad=1)),
+    Case("out_channels", layer(2, (2,), 4, 40_000, 2, pad=1)),
+    Case("depthwise", layer(4, (160, 160), 16, 16, 3, groups=16)),
+    Case("pixels_3x3", layer(8, (160, 160), 16, 16, 3)),
+    Case("pixels_bf16", layer(4, (160, 160), 8, 8, 1), BF16, F32),
 ]
 
 _TYPES = [
@@ -136,6 +161,10 @@ def random_conv(rng, kind):
         groups_on_w_input=rng.random() < 0.3,
         **random_layout(rng, rank),
     )
+    if rank > 1 and rng.random() < 0.25:  # the shape that specialised solvers look for
+        conv = dataclasses.replace(
+            conv, filter_size=(3,) * rank, stride=(1,) * rank, dilation=(1,) * rank
+        )
     # Cancellation can make the relative error of a few numbers as large as it likes.
     if is_empty(conv) or min(conv.x.elements, conv.y.elements, math.prod(conv.w_shape)) < 16:
         return random_conv(rng, kind)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import subjaxprs
 from jax.extend.core.primitives import conv_general_dilated_p
 
 import jaxdnn
@@ -35,9 +36,9 @@ def integers(*shapes, dtype=np.float32):
     return [generator.integers(-3, 4, shape).astype(dtype) for shape in shapes]
 
 
-def problems_of(function, *arguments):
-    equations = jax.make_jaxpr(function)(*arguments).eqns
-    return [e.params["problem"] for e in equations if e.primitive in PRIMITIVES.values()]
+def problems_in(jaxpr):
+    own = [e.params["problem"] for e in jaxpr.eqns if e.primitive in PRIMITIVES.values()]
+    return own + [problem for inner in subjaxprs(jaxpr) for problem in problems_in(inner)]
 
 
 def assert_same(actual, expected):
@@ -233,8 +234,8 @@ def test_precision_decides_tf32(precision, default, allowed):
         return jaxdnn.conv_general_dilated(x, w, (2,), "SAME", precision=precision).sum()
 
     with jax.default_matmul_precision(default):
-        problems = problems_of(jax.grad(conv, (0, 1)), *integers((1, 2, 5), (3, 2, 2)))
-    assert [problem.allow_tf32 for problem in problems] == [allowed] * 3
+        traced = jax.make_jaxpr(jax.grad(conv, (0, 1)))(*integers((1, 2, 5), (3, 2, 2)))
+    assert [problem.allow_tf32 for problem in problems_in(traced.jaxpr)] == [allowed] * 3
 
 
 def test_xla_engine_keeps_the_precision():

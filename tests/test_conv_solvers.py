@@ -16,7 +16,7 @@ from jaxdnn.ops.conv import convolve
 from jaxdnn.problems.conv import ConvProblem, Role
 from jaxdnn.runtime import compiler, nvrtc
 from jaxdnn.testing import conv_reference, random_operands, relative_error
-from tests.conv_cases import BF16, F32, LAYERS, RANDOM_CASES, Case, bound, layer
+from tests.conv_cases import BF16, LAYERS, LONG_SUMS, NAN_CASES, RANDOM_CASES, Case, bound, layer
 from tests.emulator import EMULATED_DEVICE, emulated_gpu
 
 CONV_SOLVERS = [solver for solver in SOLVERS if solver.problem_type is ConvProblem]
@@ -51,9 +51,9 @@ class Backend(NamedTuple):
         return [case for case in cases if self.problems(solver, case)][:count]
 
 
-ON_CPU = Backend("cpu", CPU, 1e9, layers=99, random=100, others=4)
-ON_EMULATOR = Backend("emulator", EMULATED_DEVICE, 3e7, layers=6, random=6, others=1)
-ON_GPU = Backend("gpu", default_device(), 1e10, layers=99, random=30, others=3)
+ON_CPU = Backend("cpu", CPU, 1e9, layers=99, random=100, others=8)
+ON_EMULATOR = Backend("emulator", EMULATED_DEVICE, 3e7, layers=6, random=8, others=2)
+ON_GPU = Backend("gpu", default_device(), 1e10, layers=99, random=30, others=5)
 NO_GPU = Backend("gpu", H100, 1e10, layers=1, random=0, others=1)
 BACKENDS = [ON_CPU, ON_GPU] if HAS_GPU else [ON_CPU, ON_EMULATOR, NO_GPU]
 
@@ -132,16 +132,7 @@ def test_lower_ranked_plans(backend, solver, case):
     check(backend, work)
 
 
-@over_solvers(
-    first_of(
-        Case("strided", layer(2, (9, 10), 24, 40, 3, 2, 1), BF16),
-        Case("depthwise", layer(2, (9, 10), 12, 12, 3, pad=1, groups=12), BF16),
-        Case("grouped", layer(2, (9, 10), 16, 16, 3, pad=1, groups=4), BF16),
-        Case("stem", layer(2, (15, 14), 3, 16, 5, 2, 2)),
-        Case("dilated", layer(2, (40,), 16, 8, 3, pad=2, dilation=2), allow_tf32=True),
-        Case("skipping", layer(2, (9, 10), 16, 16, 2, 3), BF16),
-    )
-)
+@over_solvers(first_of(*NAN_CASES))
 def test_nan_reaches_only_the_windows_that_hold_it(backend, solver, case):
     def poisoned(problem):
         operands = random_operands(problem)
@@ -153,19 +144,7 @@ def test_nan_reaches_only_the_windows_that_hold_it(backend, solver, case):
     check(backend, forced(backend, solver, case), poisoned)
 
 
-@over_solvers(
-    lambda backend, solver: backend.cases(
-        solver,
-        [
-            Case("pixels", layer(4, (160, 160), 3, 4, 1)),
-            Case("channels", layer(2, (2,), 40_000, 4, 2, pad=1)),
-            Case("out_channels", layer(2, (2,), 4, 40_000, 2, pad=1)),
-            Case("depthwise", layer(4, (160, 160), 4, 4, 2, groups=4)),
-            Case("pixels_bf16", layer(4, (160, 160), 8, 8, 1), BF16, F32),
-        ],
-        2 if backend.name == "emulator" else 5 * bool(backend.random),
-    )
-)
+@over_solvers(first_of(*LONG_SUMS))
 def test_long_sums_keep_float32_accuracy(backend, solver, case):
     check(backend, forced(backend, solver, case))
 
@@ -189,7 +168,8 @@ def test_compiles_for_hopper_without_spills(backend, solver, case):
 
 @pytest.mark.parametrize("solver", CONV_SOLVERS, ids=lambda solver: solver.name)
 def test_every_solver_has_cases(solver):
-    assert any(backend.cases(solver, RANDOM_CASES, 1) for backend in (ON_CPU, NO_GPU))
+    for cases in (LAYERS, RANDOM_CASES, NAN_CASES, LONG_SUMS):
+        assert any(backend.cases(solver, cases, 1) for backend in (ON_CPU, NO_GPU))
 
 
 @pytest.mark.parametrize("device", [CPU, EMULATED_DEVICE, H100], ids=lambda device: device.arch)

@@ -1,7 +1,7 @@
 """The xla engine's convolutions: each role as the `lax` convolution that `jax.grad` would write."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,8 +21,7 @@ def xla_conv(
     if jnp.issubdtype(problem.dtype, jnp.inexact):  # lax widens a result but does not narrow it
         with jax.numpy_dtype_promotion("standard"):
             sum_dtype = jnp.promote_types(problem.dtype, problem.out_dtype)
-    role = {Role.FPROP: _fprop, Role.DGRAD: _dgrad, Role.WGRAD: _wgrad}[problem.role]
-    result = role(
+    result = _ROLES[problem.role](
         problem.conv, first, second, precision=precision, preferred_element_type=sum_dtype
     )
     return result.astype(problem.out_dtype)
@@ -44,7 +43,7 @@ def swap_channels(axes: Sequence[int]) -> tuple[int, ...]:
     return (axes[1], axes[0], *axes[2:])
 
 
-def _fprop(conv: Conv, x: jax.Array, w: jax.Array, **options: Any) -> jax.Array:
+def _fprop(conv: Conv, x: jax.Array, w: jax.Array, /, **options: Any) -> jax.Array:
     if conv.groups_on_w_input:
         w = move_groups(w, conv.groups, conv.w_axes[1], conv.w_axes[0])
     return _convolution(
@@ -60,7 +59,7 @@ def _fprop(conv: Conv, x: jax.Array, w: jax.Array, **options: Any) -> jax.Array:
     )
 
 
-def _dgrad(conv: Conv, dy: jax.Array, w: jax.Array, **options: Any) -> jax.Array:
+def _dgrad(conv: Conv, dy: jax.Array, w: jax.Array, /, **options: Any) -> jax.Array:
     if not conv.groups_on_w_input:
         w = move_groups(w, conv.groups, conv.w_axes[0], conv.w_axes[1])
     reaches = (
@@ -83,7 +82,7 @@ def _dgrad(conv: Conv, dy: jax.Array, w: jax.Array, **options: Any) -> jax.Array
     )
 
 
-def _wgrad(conv: Conv, dy: jax.Array, x: jax.Array, **options: Any) -> jax.Array:
+def _wgrad(conv: Conv, dy: jax.Array, x: jax.Array, /, **options: Any) -> jax.Array:
     dw = _convolution(
         x,
         dy,
@@ -98,6 +97,13 @@ def _wgrad(conv: Conv, dy: jax.Array, x: jax.Array, **options: Any) -> jax.Array
     if conv.groups_on_w_input:
         dw = move_groups(dw, conv.groups, conv.w_axes[0], conv.w_axes[1])
     return lax.rev(dw, conv.w_axes[2:]) if conv.flip else dw
+
+
+_ROLES: dict[Role, Callable[..., jax.Array]] = {
+    Role.FPROP: _fprop,
+    Role.DGRAD: _dgrad,
+    Role.WGRAD: _wgrad,
+}
 
 
 def _padding_read(conv: Conv) -> Padding:
@@ -118,7 +124,9 @@ def _convolution(
     axes: lax.ConvDimensionNumbers,
     **options: Any,
 ) -> jax.Array:
-    convolve = functools.partial(lax.conv_general_dilated, dimension_numbers=axes, **options)
+    convolve: Callable[..., jax.Array] = functools.partial(
+        lax.conv_general_dilated, dimension_numbers=axes, **options
+    )
     as_given = functools.partial(convolve, padding=padding, lhs_dilation=lhs_dilation)
     if all(low >= 0 and high >= 0 for low, high in padding):
         return as_given(lhs, rhs)

@@ -193,7 +193,7 @@ def _batch(
     engine: str | None,
     precision: Precisions,
 ) -> tuple[jax.Array, int]:
-    *names, result_name = TENSORS[problem.role]
+    *names, result_name = tuple(TENSORS[problem.role])
     entries = list(zip(names, operands, mapped_axes, strict=True))
     size = next(array.shape[axis] for _, array, axis in entries if axis is not None)
     if size == 0:

@@ -108,7 +108,7 @@ def _conv(
     _check_lengths(lax_function.__name__, lhs.shape, rhs.shape, keywords)
     with_lax = functools.partial(lax_function, **keywords)
     if any(map(jax.export.is_symbolic_dim, (*lhs.shape, *rhs.shape))):
-        if engine in (None, "xla"):
+        if parse_engine(engine).engine in (None, "xla"):
             return with_lax(lhs, rhs)
         raise UnsupportedError(
             f"engine={engine!r} needs static shapes, got {lhs.shape} and {rhs.shape}."

@@ -1,6 +1,7 @@
 """The convolution's definition in float64 NumPy, one filter tap at a time."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -9,7 +10,7 @@ from jaxdnn.problems.conv import Conv, ConvProblem, Role
 from jaxdnn.problems.tensor import Activation
 from jaxdnn.testing.accuracy import widen
 
-Window = tuple[slice, ...]
+Window = tuple[Any, ...]
 
 
 def conv_reference(conv: Conv, role: Role, first: ArrayLike, second: ArrayLike) -> np.ndarray:
@@ -28,8 +29,8 @@ def conv_reference(conv: Conv, role: Role, first: ArrayLike, second: ArrayLike) 
     x, y = _by_group(x, conv.x, conv.groups), _by_group(y, conv.y, conv.groups)
     w = _filter_by_group(w, conv)
     with np.errstate(invalid="ignore"):
-        for tap, x_window, y_window in _taps(conv):
-            xs, ws, ys = x[:, :, *x_window], w[..., *tap], y[:, :, *y_window]
+        for windows in _taps(conv):
+            xs, ws, ys = (array[window] for array, window in zip((x, w, y), windows, strict=True))
             if role is Role.FPROP:
                 ys += (_rows(xs) @ ws.mT).reshape(ys.shape)
             elif role is Role.DGRAD:
@@ -70,8 +71,8 @@ def _rows(view: np.ndarray) -> np.ndarray:
     return view.reshape(view.shape[0], np.prod(view.shape[1:-1]), view.shape[-1])
 
 
-def _taps(conv: Conv) -> Iterator[tuple[tuple[int, ...], Window, Window]]:
-    """Each tap that touches x, with the positions of x and of y that it pairs."""
+def _taps(conv: Conv) -> Iterator[tuple[Window, Window, Window]]:
+    """For each tap that touches x, the parts of x, w and y that it joins."""
     out_size = conv.out_size
     for tap in np.ndindex(conv.filter_size):
         x_window, y_window = [], []
@@ -85,4 +86,4 @@ def _taps(conv: Conv) -> Iterator[tuple[tuple[int, ...], Window, Window]]:
             x_window.append(slice(reads[inside[0]], reads[inside[-1]] + 1, stride))
             y_window.append(slice(inside[0], inside[-1] + 1))
         else:
-            yield tap, tuple(x_window), tuple(y_window)
+            yield (..., *x_window, slice(None)), (..., *tap), (..., *y_window, slice(None))
