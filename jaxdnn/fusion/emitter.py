@@ -1,0 +1,86 @@
+"""Traces a plan: calls of our kernels, and XLA's operations between them."""
+
+import collections
+import math
+from collections.abc import MutableMapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdnn.engines import lowering
+from jaxdnn.engines.choice import choose
+from jaxdnn.engines.device import Device
+from jaxdnn.fusion import jaxprs
+from jaxdnn.fusion.graph import Kind, Node, View, wide_axes
+from jaxdnn.fusion.kernels import Kernel
+from jaxdnn.fusion.operations import WITH_XLA
+from jaxdnn.fusion.planner import FusionPlan
+
+# A node's array has its axes in the node's order, and perhaps some of size 1 between them.
+Arrays = MutableMapping[Node, Any]
+
+
+def emit(plan: FusionPlan, device: Device, operands: Sequence[Any]) -> list[Any]:
+    kernels = [step for step in plan.steps if isinstance(step, Kernel)]
+    lowering.start_compiling([(k.problem, k.engine) for k in kernels if k.problem], device)
+    arrays: Arrays = dict(zip(plan.graph.inputs, operands, strict=True))
+    for step in plan.steps:
+        if isinstance(step, Kernel):
+            arrays.update(zip(step.results, _run(step, plan, device, arrays), strict=True))
+        elif step not in arrays:
+            arrays[step] = _evaluate(step, arrays)
+    return [_realise(view, arrays) for view in plan.graph.outputs]
+
+
+def _run(kernel: Kernel, plan: FusionPlan, device: Device, arrays: Arrays) -> list[Any]:
+    chosen = kernel.problem and choose(kernel.problem, device, kernel.engine).plan
+    if not chosen:
+        scratch: Arrays = collections.ChainMap({}, arrays)
+        for node in dict.fromkeys((*kernel.computed, *kernel.results)):
+            scratch[node] = _evaluate(node, scratch)
+        return [scratch[node] for node in kernel.results]
+    results = chosen.run(*(_realise(view, arrays) for view in kernel.operands))
+    pairs = zip(kernel.results, results, strict=True)
+    return [_in_own_order(node, array, plan.layout.places.get(node)) for node, array in pairs]
+
+
+def _in_own_order(node: Node, array: Any, place: View | None) -> Any:
+    if node.kind is Kind.SUM:
+        return array if array.size == math.prod(node.shape) else jnp.sum(array)
+    if place is None or place.is_plain:
+        return array
+    units = [axis for axis in range(array.ndim) if axis not in place.axes]
+    return lax.transpose(array, [*units, *place.axes])
+
+
+def _evaluate(node: Node, arrays: Arrays) -> Any:
+    if node.kind in (Kind.INPUT, Kind.CONSTANT):
+        return node.param
+    if node.kind is Kind.RESULT:
+        return arrays[node.args[0].node][node.param]
+    if node.kind is Kind.POINTWISE:
+        takes_scalars = node.name != "select"
+        views = [a._replace(shape=()) if takes_scalars and not a.axes else a for a in node.args]
+        result = WITH_XLA[node.name](*(_realise(view, arrays) for view in views))
+        return _cast(result, node.dtype)
+    args = [_realise(view, arrays) for view in node.args]
+    if node.kind is Kind.SUM:
+        return lax.reduce_sum(args[0], node.param)
+    return jaxprs.bind(node.param.eqn, args)
+
+
+def _cast(array: Any, dtype: Any) -> Any:
+    return array if array.dtype == dtype else lax.convert_element_type(array, dtype)
+
+
+def _realise(view: View, arrays: Arrays) -> Any:
+    array = arrays[view.node]
+    if view.dtype is None:
+        return array
+    if view.axes == wide_axes(view.shape):
+        array = array if array.shape == view.shape else lax.reshape(array, view.shape)
+        return _cast(array, view.dtype)
+    order = sorted(range(len(view.axes)), key=view.axes.__getitem__)
+    array = lax.transpose(lax.reshape(array, view.node.shape), order)
+    return lax.broadcast_in_dim(_cast(array, view.dtype), view.shape, sorted(view.axes))

@@ -1,0 +1,174 @@
+"""`explain`: makes the decisions that lowering would, and reports them."""
+
+import collections
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.interpreters import partial_eval as pe
+
+from jaxdnn.engines.choice import choose
+from jaxdnn.engines.device import Device, default_device, device_named
+from jaxdnn.fusion import jaxprs
+from jaxdnn.fusion.bodies import fused_p
+from jaxdnn.fusion.convolutions import run_convolutions
+from jaxdnn.fusion.graph import Kind, Node
+from jaxdnn.fusion.kernels import Kernel
+from jaxdnn.fusion.operations import POINTWISE_PRIMITIVES, VIEW_PRIMITIVES
+from jaxdnn.fusion.planner import plan
+from jaxdnn.fusion.primitive import why_only_convolutions
+from jaxdnn.fusion.report import Explanation, KernelRow, XlaRow
+from jaxdnn.ops.conv import PRIMITIVES
+from jaxdnn.problems.map import MapProblem
+from jaxdnn.problems.pointwise import Program, Varies
+
+# On a GPU, scatters add with atomics, and the others' kernels are picked by timing.
+_MAY_VARY = frozenset(
+    {"scatter-add", "scatter-sub", "scatter-mul", "scatter", "select_and_scatter_add"}
+    | {"dot_general", "ragged_dot_general", "conv_general_dilated", "reduce_sum", "reduce_prod"}
+    | {primitive.name for primitive in PRIMITIVES.values()}
+)
+_TRIVIAL = VIEW_PRIMITIVES | {"pvary", "jaxdnn_activation"}
+
+
+def explain(
+    fn: Callable[..., Any], *args: Any, arch: str | None = None, **kwargs: Any
+) -> Explanation:
+    """What would run where in `fn(*args, **kwargs)`, and why. Print the result for a table.
+
+    Nothing is compiled or run, so `jax.ShapeDtypeStruct`s can stand for arrays. `arch`, such as
+    "sm_90" or "cpu", names a device that need not be present; JAX's default device otherwise.
+    """
+    if not callable(fn):
+        raise TypeError(f"explain takes a function and then its arguments, got {fn!r}.")
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    arrays = list(filter(_is_array, leaves))
+
+    def on_arrays(*tracers: Any) -> list[Any]:
+        given = iter(tracers)
+        args, kwargs = structure.unflatten(next(given) if _is_array(x) else x for x in leaves)
+        # The arguments count as results, since NNX objects are changed in place.
+        return list(filter(_is_array, jax.tree.leaves((fn(*args, **kwargs), args, kwargs))))
+
+    device = default_device() if arch is None else device_named(arch)
+    is_partitioned = any(len(getattr(_sharding(x), "device_set", ())) > 1 for x in arrays)
+    survey = _Survey(device)
+    survey.jaxpr(_live(jaxprs.trace(on_arrays, arrays)[0]), "outside `fuse`", is_partitioned)
+    left = sorted(survey.left.values(), key=lambda row: -row.largest_bytes)
+    return Explanation(device.arch, tuple(survey.kernels), tuple(left))
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, (jax.Array, np.ndarray, jax.ShapeDtypeStruct))
+
+
+def _sharding(array: Any) -> Any:
+    sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+    is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+    return None if is_abstract else sharding
+
+
+def _live(jaxpr: Jaxpr) -> Jaxpr:
+    return pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
+
+
+class _Survey:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.kernels: list[KernelRow] = []
+        self.left: dict[tuple[str, str], XlaRow] = {}
+
+    def jaxpr(self, jaxpr: Jaxpr, reason: str, is_partitioned: bool) -> None:
+        """`reason` is why its ordinary operations are left to XLA."""
+        for eqn in jaxpr.eqns:
+            self._equation(eqn, reason, is_partitioned)
+
+    def _equation(self, eqn: JaxprEqn, reason: str, is_partitioned: bool) -> None:
+        name, params = eqn.primitive.name, eqn.params
+        if eqn.primitive is fused_p:
+            return self._fused(params["jaxpr"], params["engine"], is_partitioned)
+        if eqn.primitive in PRIMITIVES.values():
+            choice = choose(params["problem"], self._device, params["engine"])
+            if choice.plan:
+                return self._kernel(params["problem"], params["engine"])
+            reason = f"{params['problem'].label}: {choice.reason}"
+        bodies = [] if name.startswith(("scatter", "reduce")) else list(jaxprs_in_params(params))
+        for body in bodies:
+            self.jaxpr(body, reason, is_partitioned and name != "shard_map")
+        if not bodies and name not in _TRIVIAL:
+            avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+            self._leave("pointwise" if name in POINTWISE_PRIMITIVES else name, reason, avals)
+
+    def _fused(self, jaxpr: Jaxpr, engine: str | None, is_partitioned: bool) -> None:
+        if reason := why_only_convolutions(jaxpr, engine, self._device, is_partitioned):
+            avals = [var.aval for var in jaxpr.invars]
+            with jaxprs.mesh_context(jaxpr):
+                taken = jaxprs.trace(lambda *args: run_convolutions(jaxpr, args, engine), avals)[0]
+            return self.jaxpr(_live(taken), reason, is_partitioned)
+        for step in plan(jaxpr, self._device, engine).steps:
+            if isinstance(step, Node):
+                self._node(step, "no activation: far from any convolution, pool or batch_norm")
+            else:
+                self._step(step)
+
+    def _step(self, kernel: Kernel) -> None:
+        if kernel.problem:
+            return self._kernel(kernel.problem, kernel.engine)
+        is_sum = kernel.results[0].kind is Kind.SUM
+        reason = "a sum that is not per channel" if is_sum else "no kernel takes this work"
+        for node in dict.fromkeys((*kernel.computed, *kernel.results)):
+            self._node(node, reason)
+
+    def _node(self, node: Node, reason: str) -> None:
+        if node.kind is Kind.OPAQUE:
+            self._equation(node.param.eqn, node.param.reason, False)
+        elif node.kind in (Kind.POINTWISE, Kind.SUM):
+            name = "reduce_sum" if node.kind is Kind.SUM else "pointwise"
+            self._leave(name, reason, [node, *(arg.node for arg in node.args)])
+
+    def _kernel(self, problem: Any, engine: str | None) -> None:
+        name, solver, chosen, reason = choose(problem, self._device, engine)
+        if chosen and solver:
+            costs = (problem.bytes_moved, chosen.workspace_bytes, chosen.seconds)
+            fused = _describe_fusion(problem)
+            self.kernels.append(
+                KernelRow(problem, name, solver, chosen.config, fused, *costs, reason)
+            )
+
+    def _leave(self, operation: str, reason: str, arrays: Iterable[Any]) -> None:
+        arrays = [each for each in arrays if hasattr(each, "dtype")]
+        sizes = [math.prod(each.shape) * each.dtype.itemsize for each in arrays]
+        adds_floats = any(jnp.issubdtype(each.dtype, jnp.inexact) for each in arrays)
+        may_vary = self._device.is_gpu and operation in _MAY_VARY and adds_floats
+        old = self.left.get((operation, reason), XlaRow(operation, reason, 0, 0, False))
+        self.left[operation, reason] = old._replace(
+            calls=old.calls + 1,
+            largest_bytes=max([old.largest_bytes, *filter(lambda n: isinstance(n, int), sizes)]),
+            may_vary=old.may_vary or may_vary,
+        )
+
+
+def _describe_fusion(problem: Any) -> str:
+    if isinstance(problem, MapProblem):
+        return _describe(problem.program, True)
+    parts = [f"before: {_describe(program, False)}" for program in problem.prologues if program]
+    if problem.epilogue and problem.epilogue.ops:
+        parts.append(f"after: {_describe(problem.epilogue, True)}")
+    return " | ".join(parts) or "-"
+
+
+def _describe(program: Program, stores: bool) -> str:
+    """Such as "fma add max (reads 2, stores 1)". The counts are of full-size tensors."""
+    names = collections.Counter(op.name for op in program.ops if op.args)
+    words = [name if count == 1 else f"{name}*{count}" for name, count in names.items()]
+    counts = {
+        "reads": sum(each.varies == Varies.FULLY for each in program.inputs),
+        "stores": len(program.outputs) * stores,
+        "sums": len(program.sums),
+    }
+    listed = ", ".join(f"{word} {count}" for word, count in counts.items() if count)
+    return " ".join([*words, f"({listed})"])

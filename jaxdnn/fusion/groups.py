@@ -1,0 +1,111 @@
+"""Puts the work in order, and gathers the activations that one kernel could compute.
+
+A stage is (anchor, phase). Phase 0 can go in that anchor's epilogue, and each wait for a whole
+result, such as a sum, starts another phase. A value's stage is the latest of what it needs, and
+kernels run in the order of their stages, so no group can come to depend on itself.
+"""
+
+import collections
+import dataclasses
+
+from jaxdnn.fusion.graph import Graph, Kind, Node
+from jaxdnn.fusion.layout import Layout
+
+Stage = tuple[int, int]
+
+
+@dataclasses.dataclass(eq=False)
+class Group:
+    anchor: Node | None = None
+    members: list[Node] = dataclasses.field(default_factory=list)
+    sums: list[Node] = dataclasses.field(default_factory=list)
+    choices: Node | None = None  # of a pool
+    # The group is one sum that no kernel does. XLA computes the terms as it goes.
+    is_for_xla: bool = False
+
+
+@dataclasses.dataclass
+class Schedule:
+    steps: list[Group | Node]  # XLA evaluates the nodes
+    group_of: dict[Node, Group]
+
+
+def schedule(graph: Graph, layout: Layout) -> Schedule:
+    stages = _stages(graph, layout)
+    leaders = _leaders(graph, layout, stages)
+    groups: dict[Node, Group] = collections.defaultdict(Group)
+    group_of = {}
+    steps: dict[Group | Node, tuple[Stage, bool]] = {}
+    for node in graph.nodes:
+        if node.kind is Kind.RESULT and node.args[0].node.kind is Kind.ANCHOR:
+            group_of[node.args[0].node].choices = node
+        elif node in leaders:
+            group = group_of[node] = groups[leaders[node]]
+            steps.setdefault(group, (stages[node], True))
+            if node.kind is Kind.ANCHOR:
+                group.anchor = node
+            else:
+                (group.sums if node.kind is Kind.SUM else group.members).append(node)
+        elif node.kind is Kind.SUM and node.args[0].node in layout.members:
+            group_of[node] = Group(sums=[node], is_for_xla=True)
+            steps[group_of[node]] = (stages[node], False)
+        else:
+            steps[node] = (stages[node], False)
+    return Schedule(sorted(steps, key=steps.__getitem__), group_of)
+
+
+def _is_in_kernel(node: Node, layout: Layout) -> bool:
+    return node.kind is Kind.ANCHOR or node in layout.members or layout.is_channel_sum(node)
+
+
+def _streamed_args(node: Node, layout: Layout) -> list[Node]:
+    """The arguments that a kernel can pass to the node one element at a time."""
+    if node in layout.members:
+        return layout.aligned[node]
+    return [node.args[0].node] if layout.is_channel_sum(node) else []
+
+
+def _stages(graph: Graph, layout: Layout) -> dict[Node, Stage]:
+    stages: dict[Node, Stage] = {}
+    finished: dict[Node, Stage] = {}  # when the whole value can be read
+    last_effect = start = (-1, 0)
+    for node in graph.nodes:
+        if node.kind is Kind.ANCHOR:
+            stage = (node.index, 0)
+        else:
+            stage = max(_waits(node, layout, stages, finished), default=start)
+        if node.has_effects:
+            stage = last_effect = max(stage, last_effect)
+        stages[node] = stage
+        finished[node] = (stage[0], stage[1] + _is_in_kernel(node, layout))
+    return stages
+
+
+def _waits(
+    node: Node, layout: Layout, stages: dict[Node, Stage], finished: dict[Node, Stage]
+) -> list[Stage]:
+    # An argument can appear twice, and lie as the node does only once: x + x.T.
+    waits = [arg.node for arg in node.args]
+    streamed = [arg for arg in _streamed_args(node, layout) if arg.kind is not Kind.SUM]
+    for arg in streamed:
+        waits.remove(arg)
+    return [*(stages[arg] for arg in streamed), *(finished[arg] for arg in waits)]
+
+
+def _leaders(graph: Graph, layout: Layout, stages: dict[Node, Stage]) -> dict[Node, Node]:
+    """Nodes of one stage share a leader if one reads the other, or both read one tensor."""
+    leaders = {node: node for node in graph.nodes if _is_in_kernel(node, layout)}
+
+    def leader(node: Node) -> Node:
+        while leaders[node] is not node:
+            leaders[node] = leaders[leaders[node]]
+            node = leaders[node]
+        return node
+
+    first_reader: dict[tuple[Node, Stage], Node] = {}
+    for node in leaders:
+        for tensor in (node, *_streamed_args(node, layout)):
+            if tensor.kind is not Kind.SUM or tensor is not node:
+                other = first_reader.setdefault((tensor, stages[node]), node)
+                leaders[leader(node)] = leader(other)
+    return {node: leader(node) for node in leaders}

@@ -1,0 +1,155 @@
+"""Turns a group into problems, given which values are stored."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxdnn.engines.device import Device
+from jaxdnn.engines.solver import Problem
+from jaxdnn.fusion import programs
+from jaxdnn.fusion.anchors import seconds
+from jaxdnn.fusion.graph import Kind, Node, View
+from jaxdnn.fusion.groups import Group
+from jaxdnn.fusion.layout import Layout, activation_of
+from jaxdnn.problems.map import MapProblem
+from jaxdnn.problems.pointwise import Program
+
+# A plan's estimate is that of its scarcest resource, so many fusions tie. Some share of the
+# traffic and of the arithmetic is added to tell them apart.
+_TRAFFIC_SHARE = 0.1
+_ARITHMETIC_SHARE = 0.5
+# What XLA is taken to need for pointwise work that no kernel will do, over its bare traffic.
+_XLA_SLOWDOWN = 2
+
+
+class Kernel(NamedTuple):
+    problem: Problem | None  # None where XLA computes `results`, by way of `computed`
+    engine: str | None
+    operands: tuple[View, ...]
+    results: tuple[Node, ...]
+    computed: tuple[Node, ...]
+    cost: float
+
+
+class _Prologues(NamedTuple):
+    programs: tuple[Program | None, ...]
+    operands: tuple[View, ...]
+    computed: tuple[Node, ...]
+    operations: int  # over all elements
+
+
+@dataclasses.dataclass
+class KernelMaker:
+    layout: Layout
+    device: Device
+    engine: str | None
+    stored: set[Node]  # among the members
+    compared: set[Node]  # members that are rounded to their type even if they are not stored
+
+    def kernels(self, group: Group, keeps_anchor: bool) -> list[Kernel]:
+        """The cheapest way, which costs infinitely much if a prologue is refused."""
+        outputs = [node for node in group.members if node in self.stored]
+        anchor = group.anchor
+        if group.is_for_xla:
+            return [self._with_xla(self._body(group, [], None), group.sums)]
+        if anchor is None:
+            return [self._map(group, outputs)] if outputs or group.sums else []
+        ways = []
+        for prologues in self._prologue_options(anchor):
+            if anchor.param.has_epilogue:
+                kept = [anchor, *outputs] if keeps_anchor else outputs
+                ways.append([self._anchored(group, anchor, prologues, kept)])
+            if not anchor.param.has_epilogue:
+                ways.append([self._anchored(group, anchor, prologues, None)])
+            elif outputs or group.sums:
+                bare = self._anchored(group, anchor, prologues, None)
+                ways.append([bare, self._map(group, outputs)])
+        return min(ways, key=lambda way: sum(kernel.cost for kernel in way))
+
+    def _is_recomputed(self, view: View) -> bool:
+        return view.node in self.layout.members and view.node not in self.stored
+
+    def _is_settled(self, node: Node) -> bool:
+        return node in self.stored or node in self.compared
+
+    def _body(self, group: Group, outputs: Sequence[Node], anchor: Node | None) -> programs.Written:
+        places, own = self.layout.places, set(outputs)
+
+        def computes(view: View) -> bool:
+            is_own = view.node in own and view.node.kind is Kind.POINTWISE
+            return self._is_recomputed(view) or (is_own and places[view.node][:3] == view[:3])
+
+        return programs.write(
+            [places[node] for node in outputs],
+            [places[total.args[0].node] for total in group.sums],
+            computes,
+            self._is_settled,
+            anchor and places[anchor],
+        )
+
+    def _map(self, group: Group, outputs: Sequence[Node]) -> Kernel:
+        body, results = self._body(group, outputs, None), (*outputs, *group.sums)
+        tensor = activation_of(
+            self.layout.places[outputs[0] if outputs else results[0].args[0].node]
+        )
+        problem = MapProblem(tensor, body.program)
+        cost = self._cost(problem, self.engine, tensor.elements * len(body.program.ops))
+        if cost == math.inf:
+            return self._with_xla(body, results)
+        return Kernel(problem, self.engine, body.inputs, results, body.computed, cost)
+
+    def _with_xla(self, body: programs.Written, results: Sequence[Node]) -> Kernel:
+        traffic = sum(node.nbytes for node in (*(view.node for view in body.inputs), *results))
+        slowdown = 1 if results[0].kind is Kind.SUM else _XLA_SLOWDOWN
+        cost = slowdown * traffic / self.device.bandwidth
+        return Kernel(None, None, body.inputs, tuple(results), body.computed, cost)
+
+    def _prologue_options(self, anchor: Node) -> list[_Prologues]:
+        """A stored operand of a narrower type is widened either by the kernel or by XLA."""
+        options = [self._prologues(anchor, widens=True)]
+        if any(arg.dtype != arg.node.dtype for arg in anchor.args):
+            options.append(self._prologues(anchor, widens=False))
+        return options
+
+    def _prologues(self, anchor: Node, widens: bool) -> _Prologues:
+        found: list[Program | None] = [None, None]
+        operands: list[View] = []
+        computed: list[Node] = []
+        operations = 0
+        for position, arg in enumerate(anchor.args):
+            is_widened = widens and arg.dtype != arg.node.dtype and arg.is_full
+            is_activation = position < len(anchor.param.activation_operands)
+            if is_activation and (self._is_recomputed(arg) or is_widened):
+                written = programs.write([arg], [], self._is_recomputed, self._is_settled)
+                found[position] = written.program
+                operands += written.inputs
+                computed += written.computed
+                operations += math.prod(arg.shape) * len(written.program.ops)
+            else:
+                operands.append(arg)
+        return _Prologues(tuple(found), tuple(operands), tuple(computed), operations)
+
+    def _anchored(
+        self, group: Group, anchor: Node, prologues: _Prologues, outputs: Sequence[Node] | None
+    ) -> Kernel:
+        """With `outputs` of None, the anchor is stored as it is and nothing else is done."""
+        problem, engine, _ = anchor.param
+        _, operands, computed, operations = prologues
+        changes: dict[str, object] = {"prologues": prologues.programs}
+        results: tuple[Node, ...] = (anchor,)
+        if outputs is not None and (list(outputs) != [anchor] or group.sums):
+            body = self._body(group, outputs, anchor)
+            changes["epilogue"], results = body.program, (*outputs, *group.sums)
+            operands, computed = (*operands, *body.inputs), (*computed, *body.computed)
+            operations += math.prod(anchor.shape) * len(body.program.ops)
+        if group.choices:
+            changes["with_choices"], results = True, (*results, group.choices)
+        problem = dataclasses.replace(problem, **changes)
+        cost = self._cost(problem, engine, operations)
+        return Kernel(problem, engine, operands, results, computed, cost)
+
+    def _cost(self, problem: Problem, engine: str | None, operations: int) -> float:
+        traffic = _TRAFFIC_SHARE * problem.bytes_moved / self.device.bandwidth
+        arithmetic = _ARITHMETIC_SHARE * operations / self.device.fma_flops
+        return seconds(problem, self.device, engine) + traffic + arithmetic

@@ -1,0 +1,130 @@
+"""Finds the activations, and which of their axes is the batch and which the channels.
+
+That is known at convolutions and pools, and spreads from them along pointwise work.
+"""
+
+import collections
+import dataclasses
+
+from jaxdnn.engines.device import Device
+from jaxdnn.fusion.anchors import Anchor, channels_last_axes, seconds
+from jaxdnn.fusion.graph import FLOAT32, Graph, Kind, Node, View
+from jaxdnn.problems.pool import Pool, PoolProblem, Reduction
+from jaxdnn.problems.tensor import Activation
+
+# XLA fuses these with the work after them, which is then best left to it too.
+_FUSED_BY_XLA = frozenset({"bitcast_convert_type", "iota", "random_bits", "convert_element_type"})
+# A pool takes over a sum over each image unless it needs this many times the bare traffic's time.
+_SLOWEST_IMAGE_SUM = 3
+_LAUNCH_ALLOWANCE = 1e-5
+
+
+def activation_of(place: View) -> Activation:
+    batch, *size, channels = place.shape
+    return Activation(batch, channels, tuple(size), channels_last_axes(len(size)))
+
+
+@dataclasses.dataclass
+class Layout:
+    # Each activation as an array of (batch, *spatial, channels).
+    places: dict[Node, View] = dataclasses.field(default_factory=dict)
+    # The pointwise activations, which our kernels compute.
+    members: set[Node] = dataclasses.field(default_factory=set)
+    # For each of them, the arguments that lie as it does, element by element.
+    aligned: dict[Node, list[Node]] = dataclasses.field(default_factory=dict)
+
+    def is_channel_sum(self, node: Node) -> bool:
+        """Whether it adds up all of an activation's samples and pixels."""
+        if node.kind is not Kind.SUM or node.args[0].node not in self.places:
+            return False
+        return all(axis == -1 for axis in self._kept_axes(node))
+
+    def _kept_axes(self, total: Node) -> list[int]:
+        place = self.places[total.args[0].node]
+        kept = (axis for i, axis in enumerate(place.axes) if i not in total.param)
+        return [-1 if axis == len(place.shape) - 1 else axis for axis in kept]
+
+
+def lay_out(graph: Graph, device: Device, engine: str | None) -> Layout:
+    """Also turns sums over each image into pools."""
+    layout = Layout()
+    foreign = _foreign_nodes(graph)
+    users = collections.defaultdict(list)
+    for node in graph.nodes:
+        if node.kind is Kind.POINTWISE and node not in foreign:
+            for arg in node.args:
+                if arg.is_full:
+                    users[arg.node].append((node, arg))
+
+    def spread(seed: View) -> None:
+        pending = [layout.places.setdefault(seed.node, seed.cast(seed.node.dtype))]
+        while pending:
+            place = pending.pop()
+            neighbours = [_user_place(user, arg, place) for user, arg in users.pop(place.node, ())]
+            if place.node.kind is Kind.POINTWISE and place.node not in foreign:
+                layout.members.add(place.node)
+                neighbours += [arg.cast(arg.node.dtype) for arg in place.inputs() if arg.is_full]
+            for each in neighbours:
+                if each.node not in layout.places and each.node.kind is not Kind.CONSTANT:
+                    layout.places[each.node] = each
+                    pending.append(each)
+
+    anchors = [node for node in graph.nodes if node.kind is Kind.ANCHOR]
+    results = [_result_place(node) for node in anchors if node.param.has_epilogue]
+    layout.places.update((place.node, place) for place in results)
+    operands = [arg for node in anchors for arg in node.args[: len(node.param.activation_operands)]]
+    for seed in (*results, *operands, *graph.marked):
+        if seed.is_full and seed.node.kind is not Kind.CONSTANT:
+            spread(seed)
+    for node in graph.nodes:
+        if node.kind is Kind.SUM and _became_pool(node, layout, device, engine):
+            spread(layout.places[node])
+    for node in layout.members:
+        args = (arg.cast(arg.node.dtype) for arg in layout.places[node].inputs())
+        layout.aligned[node] = [arg.node for arg in args if layout.places.get(arg.node) == arg]
+    return layout
+
+
+def _result_place(anchor: Node) -> View:
+    return View(anchor, anchor.param.result_axes, anchor.param.problem.target.shape, anchor.dtype)
+
+
+def _user_place(user: Node, arg: View, place: View) -> View:
+    axes = dict(zip(arg.axes, place.axes, strict=True))
+    return View(user, tuple(axes[axis] for axis in range(len(axes))), place.shape, user.dtype)
+
+
+def _foreign_nodes(graph: Graph) -> set[Node]:
+    """Such as the steps from random bits to a dropout mask."""
+    foreign = set()
+    for node in graph.nodes:
+        if node.kind is Kind.RESULT and node.name in _FUSED_BY_XLA:
+            foreign.add(node)
+        elif node.kind is Kind.POINTWISE:
+            full = [arg.node for arg in node.args if arg.is_full]
+            narrows = all(node.dtype.itemsize <= arg.dtype.itemsize for arg in full)
+            if full and narrows and foreign.issuperset(full):
+                foreign.add(node)
+    return foreign
+
+
+def _became_pool(total: Node, layout: Layout, device: Device, engine: str | None) -> bool:
+    source = total.args[0].node
+    if source not in layout.places or layout.is_channel_sum(total):
+        return False
+    place = layout.places[source]
+    batch, *size, channels = place.shape
+    kept = tuple(axis for i, axis in enumerate(place.axes) if i not in total.param)
+    if set(kept) != set(place.axes) & {0, len(size) + 1}:
+        return False
+    window, ones = tuple(size), (1,) * len(size)
+    padding, axes = ((0, 0),) * len(size), channels_last_axes(len(size))
+    pool = Pool(Reduction.SUM, batch, channels, window, window, ones, ones, padding, axes)
+    problem = PoolProblem(pool, FLOAT32)
+    limit = _SLOWEST_IMAGE_SUM * problem.bytes_moved / device.bandwidth + _LAUNCH_ALLOWANCE
+    if seconds(problem, device, engine) > limit:
+        return False
+    total.kind, total.name, total.args = Kind.ANCHOR, problem.label, (place.cast(FLOAT32),)
+    total.param = Anchor(problem, engine, kept)
+    layout.places[total] = _result_place(total)
+    return True
