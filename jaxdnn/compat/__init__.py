@@ -1,0 +1,1 @@
+"""Other libraries' names for the graph API."""

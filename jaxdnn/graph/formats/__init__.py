@@ -1,0 +1,1 @@
+"""hipDNN's two stored forms of a graph, JSON and FlatBuffers."""
