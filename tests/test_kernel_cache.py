@@ -19,7 +19,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def compiles():
-    with mock.patch.object(nvrtc, "compile_cubin", wraps=nvrtc.compile_cubin) as spy:
+    with mock.patch.object(nvrtc, "compile_apart", wraps=nvrtc.compile_apart) as spy:
         yield spy
 
 

@@ -37,7 +37,7 @@ def _read_or_compile(source: str, arch: str) -> bytes:
     key = hashlib.sha256(repr((source, arch, _toolchain_digest())).encode()).hexdigest()
     compiled = disk_cache.read(key)
     if compiled is None:
-        compiled = nvrtc.compile_cubin(source, headers(), arch).binary
+        compiled = nvrtc.compile_apart(source, headers(), arch)
         disk_cache.write(key, compiled)
     return compiled
 

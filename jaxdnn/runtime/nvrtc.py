@@ -1,6 +1,13 @@
-"""Compiles CUDA source with NVRTC, which needs no GPU."""
+"""Compiles CUDA source with NVRTC, which needs no GPU.
+
+This file is also the program of a compiling process, so it imports neither jaxdnn nor JAX.
+"""
 
 import functools
+import os
+import pickle
+import subprocess
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -62,3 +69,22 @@ def compile_cubin(source: str, headers: Mapping[str, str], arch: str) -> Compile
         return Compiled(_read(program, "CUBIN"), log)
     finally:
         _call("nvrtcDestroyProgram", program)
+
+
+def compile_apart(source: str, headers: Mapping[str, str], arch: str) -> bytes:
+    """Compiles in another process: within one, NVRTC's locks let only about four threads work."""
+    child = subprocess.run(
+        [sys.executable, "-P", __file__],
+        input=pickle.dumps((source, headers, arch)),
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        capture_output=True,
+        # Its own session, so that interrupting a notebook's cell does not fail a shared job.
+        start_new_session=True,
+    )
+    if child.returncode != 0:
+        raise CompileError(child.stderr.decode(errors="replace"))
+    return child.stdout
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(compile_cubin(*pickle.load(sys.stdin.buffer)).binary)
