@@ -9,12 +9,14 @@ from jaxdnn.engines.gpu.direct import PortableDirect
 from jaxdnn.engines.gpu.gemm import PortableGemm
 from jaxdnn.engines.gpu.map import PortableMap
 from jaxdnn.engines.gpu.pool import PortablePool
+from jaxdnn.engines.gpu.sm90.solver import WgmmaSolver
 from jaxdnn.engines.solver import Solver
 
 SOLVERS: tuple[Solver[Any], ...] = (
     CpuDirect(),
     CpuDepthwise(),
     CpuWinograd(),
+    WgmmaSolver(),
     PortableDirect(),
     PortableGemm(),
     PortableMap(),

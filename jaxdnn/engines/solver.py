@@ -17,6 +17,8 @@ KERNEL_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 class Problem(Protocol):
     """A hashable description of one kernel's work."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def label(self) -> str: ...
 
@@ -49,7 +51,7 @@ class Plan(abc.ABC, Generic[P]):
         choices = dataclasses.fields(self)[2:]
         return " ".join(f"{field.name}={getattr(self, field.name)}" for field in choices)
 
-    def start_compiling(self) -> None:  # noqa: B027
+    def start_compiling(self) -> None:
         """Begins in the background whatever `run` would otherwise wait for."""
 
     @abc.abstractmethod

@@ -146,15 +146,20 @@ class ConvProblem:
     @property
     def bytes_moved(self) -> int:
         """With each input read once and each output written once."""
+        conv = self.conv
         first, second = (program or Program.load(self.dtype) for program in self.prologues)
-        weights = math.prod(self.conv.w_shape)
+        epilogue = self.epilogue or Program.store(self.out_dtype)
+        weights = math.prod(conv.w_shape)
+        # A stride wider than the filter skips part of x.
+        x_share = math.prod(
+            min(1, f / s) for f, s in zip(conv.filter_size, conv.stride, strict=True)
+        )
         if self.role is Role.WGRAD:
-            rest = second.bytes_read(self.target) + weights * self.out_dtype.itemsize
-        else:
-            epilogue = self.epilogue or Program.store(self.out_dtype)
-            rest = epilogue.bytes_read(self.target) + epilogue.bytes_written(self.target)
-            rest += weights * self.dtype.itemsize
-        return first.bytes_read(self.source) + rest
+            read = first.bytes_read(conv.y) + x_share * second.bytes_read(conv.x)
+            return round(read) + weights * self.out_dtype.itemsize
+        read = first.bytes_read(self.source) * (x_share if self.role is Role.FPROP else 1)
+        read += weights * self.dtype.itemsize + epilogue.bytes_read(self.target)
+        return round(read) + epilogue.bytes_written(self.target)
 
     @property
     def label(self) -> str:

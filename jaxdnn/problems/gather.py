@@ -9,12 +9,14 @@ fprop has one phase. A strided dgrad has one per output parity, each with its ow
 taps (perhaps none), and so never multiplies by inserted zeros.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 from jaxdnn.problems.conv import Conv, Role
 
 
-class Tap(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Tap:
     offset: int
     index: int  # in w's array: a flip is already applied
 

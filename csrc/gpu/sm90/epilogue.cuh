@@ -1,0 +1,140 @@
+// Takes a warpgroup's sums, which have channels on rows, through the epilogue and out to memory.
+//
+// They are rounded to the convolution's type and transposed into a staging area of one row for each
+// pixel. From there each thread takes 16 bytes of channels, always the same ones, so that its
+// per-channel constants and sums stay in registers and every access to memory is a wide one.
+#pragma once
+
+#include "pointwise.cuh"
+#include "sm90/wgmma.cuh"
+
+namespace jaxdnn::sm90 {
+
+template <class Config>
+struct TileEpilogue {
+  using Program = typename Config::Epilogue;
+  static constexpr Type kType = Config::kOutType;
+  static constexpr int kBlocks = Config::kBlocks, kStagedPixels = Config::kStagedPixels;
+  static constexpr int kChannels = kBlocks * kProductRows;
+  static constexpr int kVector = 16 / size_of(kType);
+  static constexpr int kRowThreads = kChannels / kVector;
+  static constexpr int kRowsAtOnce = kWarpgroupThreads / kRowThreads;
+  static constexpr int kRowsPerThread = kStagedPixels / kRowsAtOnce;
+  static constexpr int kBatch = Config::kEpilogueBatch;
+  // The 16 bytes of padding spread a column over all banks.
+  static constexpr int kPitch = kChannels * size_of(kType) + 16;
+  static constexpr int kBytes = kStagedPixels * kPitch;
+  static_assert(Config::kPixels % kStagedPixels == 0 && kStagedPixels % 16 == 0);
+  static_assert(kRowsPerThread % kBatch == 0);
+  static_assert(kBytes >= kRowsAtOnce * kChannels * 4, "the sums are joined in the staging area");
+  using Work = Pointwise<Program, kVector>;
+  using Sums = Accumulator<kBlocks, Config::kPixels>;
+
+  const Buffers& buffers;
+  const int warpgroup;
+  const u32 staging;
+  const int first_channel;
+  typename Work::Sums channel_sums;
+
+  static DEVICE int thread() { return threadIdx.x % kWarpgroupThreads; }
+
+  DEVICE void stage(const Sums& sums, int first_column) const {
+    const int warp = thread() / 32, lane = lane_index();
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const u32 corner = staging + (block * kProductRows + warp * 16) * size_of(kType);
+#pragma unroll
+      for (int column = 0; column < kStagedPixels; column += 16) {
+        const float* values = sums.at[block] + (first_column + column) / 2;
+        if constexpr (kType == Type::float32) {
+          const u32 address = corner + (column + lane % 4 * 2) * kPitch + lane / 4 * 4;
+#pragma unroll
+          for (int i = 0; i < 8; ++i) {
+            store_shared(address + (i / 4 * 8 + i % 2) * kPitch + i / 2 % 2 * 32,
+                         to_bits(values[i]));
+          }
+        } else {
+          u32 words[4];
+          pack<kType, 8>(values, words);
+          const u32 address =
+              corner + (column + lane / 16 * 8 + lane % 8) * kPitch + lane / 8 % 2 * 16;
+          asm volatile(
+              "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                  address),
+              "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+        }
+      }
+    }
+  }
+
+  // `pixel_of(column)` is where a column goes, or negative if it goes nowhere.
+  template <class PixelOf>
+  DEVICE void store(const Sums& sums, PixelOf pixel_of) {
+    const int own_channel = first_channel + thread() % kRowThreads * kVector;
+    const bool has_channels = own_channel < Program::kChannels;
+    const int channel = has_channels ? own_channel : 0;
+#pragma unroll
+    for (int first_column = 0; first_column < Config::kPixels; first_column += kStagedPixels) {
+      sync_warpgroup(warpgroup);  // the staging area's last readers are done
+      stage(sums, first_column);
+      const auto constants = Work::load_constants(buffers, channel);
+      sync_warpgroup(warpgroup);
+#pragma unroll 1
+      for (int done = 0; done < kRowsPerThread; done += kBatch) {
+        const int first_row = done * kRowsAtOnce + thread() / kRowThreads;
+        int pixels[kBatch];
+        typename Work::Loaded loaded[kBatch];
+        u32 staged[kBatch][4];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const int row = first_row + i * kRowsAtOnce;
+          pixels[i] = has_channels ? pixel_of(first_column + row) : -1;
+          Work::load(buffers, pixels[i] < 0 ? 0 : pixels[i], channel, loaded[i]);
+          load_shared_vector(staging + row * kPitch + thread() % kRowThreads * 16, staged[i]);
+        }
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (pixels[i] < 0) continue;
+          if constexpr (Config::kStoresAnchor) {
+            constexpr int kBuffer = Program::output(0).buffer;
+            u8* target = static_cast<u8*>(buffers.at[kBuffer]);
+            const long long index =
+                static_cast<long long>(pixels[i]) * Program::kChannels + channel;
+            *reinterpret_cast<Words<4>*>(target + index * size_of(kType)) = {
+                staged[i][0], staged[i][1], staged[i][2], staged[i][3]};
+          }
+          float anchor[kVector];
+#pragma unroll
+          for (int j = 0; j < kVector; ++j) anchor[j] = unpack<kType>(staged[i], j);
+          const auto outputs = Work::apply(constants, loaded[i], anchor, channel_sums);
+          if constexpr (!Config::kStoresAnchor) Work::store(buffers, pixels[i], channel, outputs);
+        }
+      }
+    }
+  }
+
+  // Joins the threads' per-channel sums, in a fixed order, into this warpgroup's partial.
+  DEVICE void store_sums(int part) const {
+#pragma unroll
+    for (int sum = 0; sum < Program::kSums; ++sum) {
+      sync_warpgroup(warpgroup);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) {
+        store_shared(staging + (thread() * kVector + i) * 4, to_bits(channel_sums.at[i][sum]));
+      }
+      sync_warpgroup(warpgroup);
+      for (int channel = thread(); channel < kChannels; channel += kWarpgroupThreads) {
+        float total = 0;
+#pragma unroll
+        for (int row = 0; row < kRowsAtOnce; ++row) {
+          total += from_bits(load_shared(staging + (row * kChannels + channel) * 4));
+        }
+        if (first_channel + channel < Program::kChannels) {
+          Work::store_partial(buffers, part, sum, first_channel + channel, total);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace jaxdnn::sm90

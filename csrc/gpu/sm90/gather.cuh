@@ -1,0 +1,259 @@
+// fprop and dgrad on Hopper, in the form of problems/gather.py. Activations have channels last.
+//
+// The product has target channels on rows and kPixels grid points on columns. A box of the source
+// may hold more rows than that: over a padded grid, a filter tap is a constant shift in rows, so
+// one box serves several taps. Points in that padding are computed and dropped.
+//
+// A block keeps one tile of channels and walks over tiles of points, each in every phase.
+//   warp 0          copies boxes of the source and of the weights into two rings
+//   warps 1 to 3    apply the prologue to the source's boxes
+//   warps 4 to 11   two warpgroups that multiply and run the epilogue. They either share each tile
+//                   and split its channels, or take turns, so that one stores while one multiplies.
+#pragma once
+
+#include "sm90/epilogue.cuh"
+#include "sm90/operand.cuh"
+
+namespace jaxdnn::sm90 {
+
+template <class Config>
+struct Gather {
+  using SourceConfig = typename Config::Source;
+  using Source = Operand<SourceConfig>;
+  using Epilogue = TileEpilogue<Config>;
+  static constexpr Type kType = SourceConfig::kType;
+  static constexpr int kRank = Source::kRank, kPhases = Config::kPhases;
+  static constexpr int kSharers = Config::kTakeTurns ? 1 : 2;
+  static constexpr int kTileBlocks = kSharers * Config::kBlocks;
+  static constexpr int kWalkers = Config::kGridBlocks / Config::kChannelTiles;
+  // Few source channels leave the later products of a box all zero.
+  static constexpr int kSourceBytes = SourceConfig::kChannels * size_of(kType);
+  static constexpr int kProducts =
+      ceil_div(kSourceBytes < kRowBytes ? kSourceBytes : kRowBytes, kProductDepthBytes);
+
+  // Shared memory: the two rings, a staging area for each warpgroup, and the barriers.
+  static constexpr int kBatches = ceil_div(Config::kBoxRows, Source::kBatchRows);
+  static constexpr int kBoxBytes = kBatches * Source::kBatchRows * kRowBytes;
+  static constexpr int kBlockBytes = kProductRows * kRowBytes;
+  using SourceRing = Ring<Config::kSourceStages, SourceConfig::kCopiedInputs * kBoxBytes>;
+  using WeightRing = Ring<Config::kWeightStages, kTileBlocks * kBlockBytes>;
+  static constexpr int kStaging = SourceRing::kBytes + WeightRing::kBytes;
+  static constexpr int kSourceBarriers = kStaging + 2 * Epilogue::kBytes;
+  static constexpr int kWeightBarriers = kSourceBarriers + SourceRing::kBarrierBytes;
+  static constexpr int kTurnBarriers = kWeightBarriers + WeightRing::kBarrierBytes;
+  static_assert(kTurnBarriers + 2 * Barrier::kBytes <= Config::kSharedBytes);
+
+  const Buffers& buffers;
+  const TensorMap* maps;
+  const u32 shared = shared_base();
+  const int walker = blockIdx.x / Config::kChannelTiles;
+  const int first_channel = blockIdx.x % Config::kChannelTiles * kTileBlocks * kProductRows;
+  SourceRing sources = {shared, shared + kSourceBarriers};
+  WeightRing weights = {shared + SourceRing::kBytes, shared + kWeightBarriers};
+
+  DEVICE Barrier turn(int warpgroup) const {
+    return {shared + kTurnBarriers + warpgroup * Barrier::kBytes};
+  }
+
+  // A phase has a range of boxes for each chunk of source channels, and a box a range of taps.
+  static DEVICE int first_box(int phase) { return Config::first_boxes(phase); }
+  static DEVICE int first_tap(int box) { return Config::first_taps(box); }
+
+  template <class Visit>
+  DEVICE void for_each_tile(Visit visit) const {
+#pragma unroll 1
+    for (int tile = walker; tile < Config::kPointTiles; tile += kWalkers) {
+#pragma unroll 1
+      for (int phase = 0; phase < kPhases; ++phase) visit(tile * Config::kPixels, phase);
+    }
+  }
+
+  template <class Visit>
+  static DEVICE void for_each_box(int phase, Visit visit) {
+#pragma unroll 1
+    for (int chunk = 0; chunk < Source::kChunks; ++chunk) {
+#pragma unroll 1
+      for (int box = first_box(phase); box < first_box(phase + 1); ++box) visit(chunk, box);
+    }
+  }
+
+  DEVICE void copy_weights(int chunk, int tap) {
+    weights.wait_until_free();
+    weights.loaded().arrive_expecting(kTileBlocks * kBlockBytes);
+#pragma unroll
+    for (int block = 0; block < kTileBlocks; ++block) {
+      const int target = first_channel + block * kProductRows,
+                source = chunk * Source::kBoxChannels;
+      copy_tile(weights.stage() + block * kBlockBytes, maps + Config::kWeightMap, weights.loaded(),
+                Config::kTransposedWeights ? target : source,
+                Config::kTransposedWeights ? source : target, Config::weight_taps(tap));
+    }
+    weights.advance();
+  }
+
+  DEVICE void copy() {
+    for_each_tile([&](int first_point, int phase) {
+      // Resident weights fill their ring exactly, so each stays where the next tile looks for it.
+      const bool needs_weights =
+          !Config::kResidentWeights || first_point == walker * Config::kPixels;
+      for_each_box(phase, [&](int chunk, int box) {
+        sources.wait_until_free();
+        sources.loaded().arrive_expecting(SourceConfig::kCopiedInputs * Config::kBoxRows *
+                                          kRowBytes);
+        Source::copy(sources.stage(), kBoxBytes, maps, sources.loaded(), first_point, chunk,
+                     Source::displacement(box));
+        sources.advance();
+        if (!needs_weights) return;
+#pragma unroll 1
+        for (int tap = first_tap(box); tap < first_tap(box + 1); ++tap) copy_weights(chunk, tap);
+      });
+    });
+  }
+
+  DEVICE void transform(int warp) {
+    int batch = warp;
+    for_each_tile([&](int first_point, int phase) {
+      for_each_box(phase, [&](int chunk, int box) {
+        const typename Source::Transform prologue(buffers, chunk);
+        const auto displacement = Source::displacement(box);
+        sources.loaded().wait(sources.parity);
+#pragma unroll 1
+        for (; batch < kBatches; batch += kTransformingWarps) {
+          prologue.batch(sources.stage(), kBoxBytes, batch * Source::kBatchRows, first_point,
+                         displacement);
+        }
+        batch -= kBatches;  // the round goes on in the next box, so that no warp always has more
+        publish(sources.ready());
+        sources.advance();
+      });
+    });
+  }
+
+  // Starts every product of a tile. A stage is freed one tap late, when its products are known
+  // done.
+  DEVICE void multiply(typename Epilogue::Sums& sums, int phase, int first_block,
+                       Barrier& used_source, Barrier& used_weights) {
+    for_each_box(phase, [&](int, int box) {
+      (SourceConfig::kTransformed ? sources.ready() : sources.loaded()).wait(sources.parity);
+#pragma unroll 1
+      for (int tap = first_tap(box); tap < first_tap(box + 1); ++tap) {
+        const Matrix<false> pixels(sources.stage() + Config::shifts(tap) * kRowBytes);
+        weights.loaded().wait(Config::kResidentWeights ? 0 : weights.parity);
+        begin_products();
+#pragma unroll
+        for (int product = 0; product < kProducts; ++product) {
+#pragma unroll
+          for (int block = 0; block < Config::kBlocks; ++block) {
+            const Matrix<Config::kTransposedWeights> filter(weights.stage() +
+                                                            (first_block + block) * kBlockBytes);
+            multiply_add<kType, Config::kPixels>(sums.at[block], filter, pixels, product);
+          }
+        }
+        commit_products();
+        wait_for_products<1>();
+        release(used_source);
+        release(used_weights);
+        if constexpr (!Config::kResidentWeights) used_weights = weights.freed();
+        weights.advance();
+      }
+      used_source = sources.freed();
+      sources.advance();
+    });
+  }
+
+  // No barrier lies at address 0.
+  static DEVICE void release(Barrier& used) {
+    if (used.address) used.arrive_for_warp();
+    used.address = 0;
+  }
+
+  static DEVICE int target_pixel(int index, const int* phase_start) {
+    if constexpr (Config::kGridIsTarget) {
+      return index < SourceConfig::kBatch * Config::Epilogue::kSamplePixels ? index : -1;
+    } else {
+      const auto point = Source::point(index);
+      bool inside = point.sample < SourceConfig::kBatch;
+      u32 pixel = point.sample;
+      static_for<kRank>([&](auto i) {
+        constexpr int kAxis = decltype(i)::value;
+        constexpr int kSize = Config::target_size(kAxis), kStep = Config::target_step(kAxis);
+        const int coordinate = point.at[kAxis] * kStep + phase_start[kAxis];
+        inside &= coordinate < kSize;
+        pixel = pixel * kSize + coordinate;
+      });
+      return inside ? int(pixel) : -1;
+    }
+  }
+
+  DEVICE void consume(int warpgroup) {
+    const int first_block = Config::kTakeTurns ? 0 : warpgroup * Config::kBlocks;
+    Epilogue epilogue = {buffers, warpgroup, shared + kStaging + warpgroup * Epilogue::kBytes,
+                         first_channel + first_block * kProductRows};
+    int tiles_seen = 0;
+    for_each_tile([&](int first_point, int phase) {
+      const int number = tiles_seen++;
+      if constexpr (Config::kTakeTurns) {
+        if (number % 2 != warpgroup) {
+          const int begin = first_box(phase), end = first_box(phase + 1);
+          sources.skip(Source::kChunks * (end - begin));
+          weights.skip(Source::kChunks * (first_tap(end) - first_tap(begin)));
+          return;
+        }
+        // Also keeps this warpgroup from waiting on a ring's barrier a whole lap early.
+        if (number > 0) turn(warpgroup).wait((number - 1) / 2 % 2);
+      }
+      typename Epilogue::Sums sums;
+      Barrier used_source = {0}, used_weights = {0};
+      sums.pin();
+      multiply(sums, phase, first_block, used_source, used_weights);
+      if constexpr (Config::kTakeTurns) turn(1 - warpgroup).arrive_for_warp();
+      wait_for_products<0>();
+      sums.pin();
+      release(used_source);
+      release(used_weights);
+
+      int phase_start[kRank];
+#pragma unroll
+      for (int axis = 0; axis < kRank; ++axis) {
+        phase_start[axis] = kPhases > 1 ? Config::phase_starts(phase * kRank + axis) : 0;
+      }
+      epilogue.store(sums,
+                     [&](int column) { return target_pixel(first_point + column, phase_start); });
+    });
+    epilogue.store_sums(Config::kTakeTurns ? 2 * walker + warpgroup : walker);
+  }
+
+  DEVICE void run() {
+    if (threadIdx.x == 0) {
+      sources.init(kTransformingWarps, 4 * kSharers);
+      weights.init(1, 4 * kSharers);
+      turn(0).init(4);
+      turn(1).init(4);
+      fence_for_async_units();
+    }
+    __syncthreads();
+    const int warp = warp_index();
+    if (warp < 4) {
+      shrink_registers<Config::kProducerRegisters>();
+      if (warp == 0) {
+        if (is_elected_lane()) copy();
+      } else if constexpr (SourceConfig::kTransformed) {
+        transform(warp - 1);
+      }
+    } else {
+      grow_registers<Config::kConsumerRegisters>();
+      consume(warp / 4 - 1);
+    }
+  }
+};
+
+}  // namespace jaxdnn::sm90
+
+namespace jaxdnn {
+
+template <class Config>
+DEVICE void wgmma_gather(const Buffers& buffers, const TensorMap* maps) {
+  sm90::Gather<Config>{buffers, maps}.run();
+}
+
+}  // namespace jaxdnn

@@ -1,0 +1,237 @@
+// wgrad on Hopper: a product whose sum runs over output pixels. Activations have channels last.
+//
+// Each side of the product is a list of boxes: one for each chunk of dy's channels, or one for each
+// tap and chunk of x's. Either may be on the rows. A block takes one tile of boxes over one range
+// of pixels, and writes a float32 partial of dw, or dw itself if the pixels are not split.
+//   warp 0          copies each step's boxes into a ring
+//   warps 1 to 3    apply the prologues, and transpose float32 boxes, which wgmma takes only with
+//                   the sum along each row
+//   warps 4 to 11   two warpgroups that split the tile's rows
+#pragma once
+
+#include "sm90/operand.cuh"
+#include "sm90/wgmma.cuh"
+
+namespace jaxdnn::sm90 {
+
+// One warp transposes 32 x 32 floats in place.
+DEVICE void transpose_box(u32 box) {
+  const int lane = lane_index();
+  u32 column[32];
+#pragma unroll
+  for (int row = 0; row < 32; ++row) {
+    column[row] = load_shared(box + swizzled(row, lane / 4) + lane % 4 * 4);
+  }
+  __syncwarp();
+#pragma unroll
+  for (int vector = 0; vector < 8; ++vector) {
+    store_shared_vector(box + swizzled(lane, vector), column + 4 * vector);
+  }
+}
+
+// A tile's boxes of one side, and where they lie in a stage.
+template <class Config, int kTileChannels, int kPixels, int kOffset>
+struct WgradSide {
+  using Source = Operand<Config>;
+  static constexpr int kBoxChannels = Source::kBoxChannels;
+  static constexpr int kBoxes = kTileChannels / kBoxChannels;
+  static constexpr int kAllBoxes = Config::kTaps * Source::kChunks;
+  static constexpr int kTiles = ceil_div(kAllBoxes, kBoxes);
+  static constexpr int kBoxBytes = kPixels * kRowBytes;
+  static constexpr int kInputBytes = kBoxes * kBoxBytes;
+  static constexpr int kEnd = kOffset + Config::kCopiedInputs * kInputBytes;
+  static constexpr bool kTransposes = Config::kType == Type::float32;
+  static constexpr bool kRewritten = Config::kTransformed || kTransposes;
+  static constexpr int kShareRows = 32;  // what one transforming warp takes at a time
+  static_assert(kPixels % kShareRows == 0 && (!kTransposes || kPixels == kShareRows));
+
+  const int first_box;
+
+  // The last tile may lack boxes. Their memory holds anything, and their sums are not stored.
+  DEVICE int count() const {
+    return kAllBoxes % kBoxes == 0 || kAllBoxes - first_box > kBoxes ? kBoxes
+                                                                     : kAllBoxes - first_box;
+  }
+  DEVICE int tap(int box) const { return u32(first_box + box) / Source::kChunks; }
+  DEVICE int chunk(int box) const { return u32(first_box + box) % Source::kChunks; }
+  DEVICE u32 bytes() const { return count() * Config::kCopiedInputs * kBoxBytes; }
+  static DEVICE u32 address(u32 stage, int box) { return stage + kOffset + box * kBoxBytes; }
+
+  DEVICE void copy(u32 stage, const TensorMap* maps, Barrier barrier, int first_point) const {
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      if (box >= count()) break;
+      Source::copy(address(stage, box), kInputBytes, maps, barrier, first_point, chunk(box),
+                   Source::displacement(tap(box)));
+    }
+  }
+
+  // `share` is this warp's next share of rows. The round goes on across sides and stages.
+  DEVICE void rewrite(const Buffers& buffers, u32 stage, int first_point, int& share) const {
+    if constexpr (kRewritten) {
+      constexpr int kBoxShares = kPixels / kShareRows;
+#pragma unroll 1
+      for (; share < count() * kBoxShares; share += kTransformingWarps) {
+        const int box = share / kBoxShares, first_row = share % kBoxShares * kShareRows;
+        if constexpr (Config::kTransformed) {
+          const typename Source::Transform prologue(buffers, chunk(box));
+          const auto displacement = Source::displacement(tap(box));
+#pragma unroll 1
+          for (int row = first_row; row < first_row + kShareRows; row += Source::kBatchRows) {
+            prologue.batch(address(stage, box), kInputBytes, row, first_point, displacement);
+          }
+          __syncwarp();
+        }
+        if constexpr (kTransposes) transpose_box(address(stage, box));
+      }
+      share -= count() * kBoxShares;
+    }
+  }
+
+  // How far into dw a channel of the tile moves, or -1 if there is no such channel.
+  DEVICE int weight_offset(int box, int box_channel) const {
+    constexpr int kChannels = Config::kChannels;
+    const int channel = chunk(box) * kBoxChannels + box_channel;
+    if (box >= count() || (kChannels % kBoxChannels != 0 && channel >= kChannels)) return -1;
+    return channel * Config::kChannelStride + Config::tap_offsets(tap(box));
+  }
+};
+
+template <class Config>
+struct Wgrad {
+  static constexpr Type kType = Config::Rows::kType;
+  static constexpr int kBlocks = Config::kBlocks, kWidth = Config::kWidth,
+                       kPixels = Config::kPixels;
+  static constexpr int kProducts = kPixels * size_of(kType) / kProductDepthBytes;
+  using Rows = WgradSide<typename Config::Rows, 2 * kBlocks * kProductRows, kPixels, 0>;
+  using Columns = WgradSide<typename Config::Columns, kWidth, kPixels, Rows::kEnd>;
+  using Stages = Ring<Config::kStages, Columns::kEnd>;
+  using Sums = Accumulator<kBlocks, kWidth>;
+  using Side = Matrix<!Rows::kTransposes>;
+  static constexpr bool kRewritten = Rows::kRewritten || Columns::kRewritten;
+  static constexpr int kTiles = Rows::kTiles * Columns::kTiles;
+  static_assert(Stages::kBytes + Stages::kBarrierBytes <= Config::kSharedBytes);
+
+  const Buffers& buffers;
+  const TensorMap* maps;
+  // Neighbouring blocks read the same pixels at the same time, and so find them in the L2 cache.
+  const int split = blockIdx.x / kTiles;
+  const Rows rows = {int(blockIdx.x % Rows::kTiles * Rows::kBoxes)};
+  const Columns columns = {int(blockIdx.x % kTiles / Rows::kTiles * Columns::kBoxes)};
+  const int first_step = u64(split) * Config::kSteps / Config::kSplits;
+  const int end_step = u64(split + 1) * Config::kSteps / Config::kSplits;
+  Stages stages = {shared_base(), shared_base() + Stages::kBytes};
+
+  DEVICE void copy() {
+#pragma unroll 1
+    for (int step = first_step; step < end_step; ++step, stages.advance()) {
+      stages.wait_until_free();
+      stages.loaded().arrive_expecting(rows.bytes() + columns.bytes());
+      rows.copy(stages.stage(), maps, stages.loaded(), step * kPixels);
+      columns.copy(stages.stage(), maps, stages.loaded(), step * kPixels);
+    }
+  }
+
+  DEVICE void rewrite(int share) {
+#pragma unroll 1
+    for (int step = first_step; step < end_step; ++step, stages.advance()) {
+      stages.loaded().wait(stages.parity);
+      rows.rewrite(buffers, stages.stage(), step * kPixels, share);
+      columns.rewrite(buffers, stages.stage(), step * kPixels, share);
+      publish(stages.ready());
+    }
+  }
+
+  DEVICE void multiply(Sums& sums, int first_block) {
+    Barrier used = {0};
+    sums.pin();
+#pragma unroll 1
+    for (int step = first_step; step < end_step; ++step, stages.advance()) {
+      (kRewritten ? stages.ready() : stages.loaded()).wait(stages.parity);
+      const Side right(Columns::address(stages.stage(), 0), Columns::kBoxBytes);
+      begin_products();
+#pragma unroll
+      for (int product = 0; product < kProducts; ++product) {
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) {
+          const int box = (first_block + block) * (kProductRows / Rows::kBoxChannels);
+          const Side left(Rows::address(stages.stage(), box), Rows::kBoxBytes);
+          multiply_add<kType, kWidth>(sums.at[block], left, right, product);
+        }
+      }
+      commit_products();
+      wait_for_products<1>();
+      if (step > first_step) used.arrive_for_warp();
+      used = stages.freed();
+    }
+    wait_for_products<0>();
+    sums.pin();
+  }
+
+  DEVICE void store(const Sums& sums, int first_block) const {
+    constexpr Type kOutType = Config::kOutType;
+    constexpr int kColumnStride = Config::Columns::kChannelStride;
+    const int warp = threadIdx.x / 32 % 4, lane = lane_index();
+    u8* const target = static_cast<u8*>(buffers.at[Config::kTarget]) +
+                       u64(split) * Config::kWeights * size_of(kOutType);
+    int row_offsets[kBlocks][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      const u32 row = (first_block + i / 2) * kProductRows + warp * 16 + i % 2 * 8 + lane / 4;
+      row_offsets[i / 2][i % 2] =
+          rows.weight_offset(row / Rows::kBoxChannels, row % Rows::kBoxChannels);
+    }
+#pragma unroll
+    for (int column = 0; column < kWidth; column += 8) {
+      const int column_offset = columns.weight_offset(
+          column / Columns::kBoxChannels, column % Columns::kBoxChannels + lane % 4 * 2);
+#pragma unroll
+      for (int i = 0; i < 2 * kBlocks; ++i) {
+        const int row_offset = row_offsets[i / 2][i % 2];
+        if ((row_offset | column_offset) < 0) continue;
+        const float* pair = sums.at[i / 2] + column / 2 + i % 2 * 2;
+        const int offset = row_offset + column_offset;
+        if constexpr (kColumnStride == 1) {
+          store_floats<kOutType, 2>(target, offset, pair);
+        } else {
+          store_floats<kOutType, 1>(target, offset, pair);
+          store_floats<kOutType, 1>(target, offset + kColumnStride, pair + 1);
+        }
+      }
+    }
+  }
+
+  DEVICE void run() {
+    if (threadIdx.x == 0) {
+      stages.init(kTransformingWarps, 8);
+      fence_for_async_units();
+    }
+    __syncthreads();
+    const int warp = warp_index();
+    if (warp < 4) {
+      shrink_registers<Config::kProducerRegisters>();
+      if (warp == 0) {
+        if (is_elected_lane()) copy();
+      } else if constexpr (kRewritten) {
+        rewrite(warp - 1);
+      }
+    } else {
+      grow_registers<Config::kConsumerRegisters>();
+      const int first_block = (warp / 4 - 1) * kBlocks;
+      Sums sums;
+      multiply(sums, first_block);
+      store(sums, first_block);
+    }
+  }
+};
+
+}  // namespace jaxdnn::sm90
+
+namespace jaxdnn {
+
+template <class Config>
+DEVICE void wgmma_wgrad(const Buffers& buffers, const TensorMap* maps) {
+  sm90::Wgrad<Config>{buffers, maps}.run();
+}
+
+}  // namespace jaxdnn

@@ -1,0 +1,1 @@
+"""The dense solver for Hopper, on wgmma and the copy engine."""

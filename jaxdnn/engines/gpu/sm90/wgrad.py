@@ -1,0 +1,180 @@
+"""Plans for csrc/gpu/sm90/wgrad.cuh."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxdnn.engines.device import Device
+from jaxdnn.engines.gpu.builder import FLOAT32, CallBuilder, Constant, Table
+from jaxdnn.engines.gpu.plan import LAUNCH_SECONDS, GpuPlan
+from jaxdnn.engines.gpu.sm90 import hardware, operand
+from jaxdnn.engines.gpu.sm90.hardware import PRODUCT_DEPTH_BYTES, PRODUCT_ROWS, ROW_BYTES
+from jaxdnn.engines.gpu.sm90.walk import flat_walk, walk
+from jaxdnn.problems.conv import ConvProblem, Role
+from jaxdnn.problems.pointwise import Program
+from jaxdnn.runtime.gpu_call import Access, GpuCall
+
+# A warpgroup's blocks of 64 rows, and its columns. Their product is bound by registers.
+_TILES = ((1, 256), (1, 192), (1, 128), (1, 64), (2, 128), (2, 64), (3, 64), (4, 64), (5, 64))
+# Tensor cores truncate as they add, so the error of one running sum grows with its length.
+_MAX_SPLIT_PIXELS = 2**16
+
+
+class Side(NamedTuple):
+    prologue: Program | None
+    all_boxes: int
+    tile_boxes: int
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.all_boxes // self.tile_boxes)
+
+    @property
+    def is_half_empty(self) -> bool:
+        return self.tile_boxes >= 2 * self.all_boxes
+
+    @property
+    def filled_boxes(self) -> int:
+        return min(self.all_boxes, self.tile_boxes)
+
+
+@dataclasses.dataclass(frozen=True)
+class WgradPlan(GpuPlan[ConvProblem]):
+    x_on_rows: bool
+    blocks: int
+    width: int
+    pixels: int  # in one stage
+    splits: int
+
+    @functools.cached_property
+    def sides(self) -> tuple[Side, Side]:
+        """dy's and x's."""
+        conv, box_channels = self.problem.conv, ROW_BYTES // self.problem.dtype.itemsize
+        rows, columns = 2 * self.blocks * PRODUCT_ROWS // box_channels, self.width // box_channels
+        dy_tile, x_tile = (columns, rows) if self.x_on_rows else (rows, columns)
+        dy_prologue, x_prologue = self.problem.prologues
+        return (
+            Side(dy_prologue, -(-conv.out_channels // box_channels), dy_tile),
+            Side(x_prologue, conv.taps * -(-conv.in_channels // box_channels), x_tile),
+        )
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(side.tiles for side in self.sides)
+
+    @property
+    def steps(self) -> int:
+        return -(-self.problem.source.pixels // self.pixels)
+
+    @property
+    def stages(self) -> int:
+        boxes = sum(side.tile_boxes * operand.copied_inputs(side.prologue) for side in self.sides)
+        room = self.device.shared_bytes - hardware.BARRIER_BYTES
+        return min(hardware.MAX_STAGES, room // (boxes * self.pixels * ROW_BYTES))
+
+    @property
+    def rewrites(self) -> bool:
+        return any(self.problem.prologues) or self.problem.dtype == FLOAT32
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        problem, itemsize = self.problem, self.problem.dtype.itemsize
+        products = 2 * self.blocks * self.pixels * itemsize // PRODUCT_DEPTH_BYTES
+        boxes = sum(side.filled_boxes * operand.copied_inputs(side.prologue) for side in self.sides)
+        rewrite = sum(
+            hardware.transform_cycles(side.prologue, itemsize, side.filled_boxes * self.pixels)
+            + side.filled_boxes * self.pixels / 96 * hardware.SHARE_CYCLES * bool(side.prologue)
+            + side.filled_boxes * hardware.TRANSPOSE_CYCLES * (itemsize == 4)
+            for side in self.sides
+        )
+        lookahead = self.stages - 1 - self.rewrites / 2
+        step = hardware.main_loop_cycles(
+            1, products, self.width, boxes, boxes * self.pixels, rewrite, lookahead
+        )
+        store = self.blocks * self.width * hardware.STORE_CYCLES + hardware.LATENCY_CYCLES
+        waves = -(-self.tiles * self.splits // self.device.cores)
+        cycles = waves * (-(-self.steps // self.splits) * step + store)
+        memory = problem.bytes_moved / self.device.bandwidth
+        seconds = hardware.START_SECONDS + hardware.overlapped(cycles / hardware.CLOCK, memory)
+        if self.splits > 1:
+            partials = 4 * self.splits * math.prod(problem.conv.w_shape)
+            seconds += LAUNCH_SECONDS + partials / self.device.bandwidth
+        return seconds
+
+    def build(self) -> GpuCall:
+        problem, conv = self.problem, self.problem.conv
+        builder = CallBuilder(problem.label, self.device.arch)
+        x_walk = walk(conv, Role.WGRAD, 0)
+        dy, x = (
+            operand.add_operand(builder, prologue, tensor, problem.dtype, path, self.pixels)
+            for prologue, tensor, path in zip(
+                problem.prologues, (conv.y, conv.x), (flat_walk(conv.y), x_walk), strict=True
+            )
+        )
+        # Stores are scattered unless a channel axis is the fastest.
+        k_axis, c_axis, *tap_axes = conv.w_axes
+        order = list(range(len(conv.w_axes)))
+        if order[-1] in tap_axes:
+            order = [*tap_axes, c_axis, k_axis]
+        strides = conv.w_strides(order)
+        tap_offsets = [
+            sum(r * stride for r, stride in zip(tap, strides.taps, strict=True))
+            for tap in itertools.product(*map(range, conv.filter_size))
+        ]
+        dy |= {"kTaps": 1, "kChannelStride": strides.out_channel, "tap_offsets": Table([0])}
+        x |= {"kTaps": conv.taps, "kChannelStride": strides.in_channel}
+        x["tap_offsets"] = Table([tap_offsets[tap.number] for tap in x_walk.taps])
+        target = builder.buffer(Access.RESULT, conv.w_shape, problem.out_dtype, order)
+        if self.splits > 1:
+            target = builder.partial_sums([target], self.splits)
+        producer_registers, consumer_registers = hardware.registers(self.rewrites)
+        constants: dict[str, Constant] = {
+            "Rows": builder.group(x if self.x_on_rows else dy),
+            "Columns": builder.group(dy if self.x_on_rows else x),
+            "kBlocks": self.blocks,
+            "kWidth": self.width,
+            "kPixels": self.pixels,
+            "kStages": self.stages,
+            "kSteps": self.steps,
+            "kSplits": self.splits,
+            "kTarget": target,
+            "kOutType": FLOAT32 if self.splits > 1 else problem.out_dtype,
+            "kWeights": math.prod(conv.w_shape),
+            "kSharedBytes": self.device.shared_bytes,
+            "kProducerRegisters": producer_registers,
+            "kConsumerRegisters": consumer_registers,
+        }
+        builder.launch(
+            "sm90/wgrad.cuh",
+            "wgmma_wgrad",
+            constants,
+            self.tiles * self.splits,
+            hardware.THREADS,
+            self.device.shared_bytes,
+            takes_tensor_maps=True,
+        )
+        return builder.finish()
+
+
+def wgrad_plans(problem: ConvProblem, device: Device) -> Iterator[WgradPlan]:
+    stage_pixels = (32,) if problem.dtype == FLOAT32 else (128, 64, 32)
+    fewest_splits = -(-problem.source.pixels // _MAX_SPLIT_PIXELS)
+    for x_on_rows, (blocks, width), pixels in itertools.product(
+        (True, False), _TILES, stage_pixels
+    ):
+        plan = WgradPlan(problem, device, x_on_rows, blocks, width, pixels, 1)
+        columns, rows = plan.sides if x_on_rows else plan.sides[::-1]
+        is_half_empty = (blocks > 1 and rows.is_half_empty) or (
+            width > 64 and columns.is_half_empty
+        )
+        if plan.stages < 3 or is_half_empty or (plan.rewrites and blocks * width > 256):
+            continue
+        # Just enough blocks to fill the card a whole number of times.
+        first_waves = -(-fewest_splits * plan.tiles // device.cores)
+        waves = range(first_waves, first_waves + 2)
+        splits = {min(plan.steps, count * device.cores // plan.tiles) for count in waves}
+        for count in sorted(splits - {0}):
+            yield dataclasses.replace(plan, splits=count)
