@@ -58,6 +58,9 @@ LAYERS = {
     "groups_of_4": layer(1, (6, 7), 128, 128, 3, groups=32),
     "groups_of_8": layer(1, (5, 5), 128, 128, 3, stride=2, groups=16),
     "groups_of_3": layer(2, (6, 5), 57, 95, 3, groups=19),
+    "wide": layer(2, (7, 41), 70, 17, 3),
+    "few_pixels": layer(1, (3, 3), 40, 80, 3, stride=2),
+    "few_pixels_grouped": layer(2, (3,), 96, 96, 1, stride=2, groups=2),
     "no_spatial_axes": layer(11, (), 20, 33, 1),
 }
 
@@ -151,6 +154,26 @@ def check(problem, plans, operands=None):
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers(name, role, isa, monkeypatch):
     problem = ConvProblem(role, LAYERS[name], F32, F32)
+    check(problem, [*plans_for(problem), *fragmented_plans(problem, monkeypatch)])
+
+
+@pytest.mark.parametrize("role", Role)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("ragged", F32),
+        ("ragged", F16),
+        ("pointwise", F32),
+        ("stem", BF16),
+        ("depthwise", F32),
+        ("groups_of_3", F32),
+        ("wide", F32),
+    ],
+)
+def test_channels_first(name, dtype, role, isa, monkeypatch):
+    axes = tuple(range(len(LAYERS[name].x_axes)))
+    conv = dataclasses.replace(LAYERS[name], x_axes=axes, w_axes=axes, y_axes=axes)
+    problem = ConvProblem(role, conv, dtype, dtype)
     check(problem, [*plans_for(problem), *fragmented_plans(problem, monkeypatch)])
 
 

@@ -1,21 +1,10 @@
 // Moves pixels between an activation's array and their staged form: float32, in the plan's units.
 #pragma once
 
-#include "csrc/cpu/vector.h"
+#include "csrc/cpu/transpose.h"
 
 namespace jaxdnn::cpu {
 namespace {
-
-struct Range {
-  Index first, count;
-};
-
-// Takes the next digit off a task's number: one of the pieces that `total` is cut into.
-JAXDNN_INLINE Range take_piece(Index& task, Index total, Index piece) {
-  const Index pieces = ceil_div(total, piece), first = task % pieces * piece;
-  task /= pieces;
-  return {first, min(piece, total - first)};
-}
 
 // The channels that a task has of one side.
 struct Slice {
@@ -39,6 +28,15 @@ JAXDNN_INLINE Index first_channel(const Side& side, const Slice& slice) {
          slice.units.first * unit_channels(side);
 }
 
+// Where a pixel starts in the array. Those of one line are `pixel_stride` apart.
+JAXDNN_INLINE Index pixel_offset(const Plan& plan, const Side& side, Index pixel) {
+  if (!side.plane) return pixel * channels(plan, side);
+  return pixel / side.plane * side.plane * channels(plan, side) + pixel % side.plane;
+}
+JAXDNN_INLINE Index pixel_stride(const Plan& plan, const Side& side) {
+  return side.plane ? 1 : channels(plan, side);
+}
+
 // Pixels of the array, from the slice's first channel on, and where their staged forms lie.
 template <class T>
 struct Pixels {
@@ -57,6 +55,25 @@ JAXDNN_INLINE void for_each_pixel(const Side& side, Pixels<T> pixels, Body body)
   }
 }
 
+// One run of channels of an array that has them first.
+template <bool kStore, class T>
+void move_planes(const Side& side, Index length, Index spare_lanes, Pixels<T> pixels) {
+  const Index pitch = side.pixel_pitch, plane = side.plane;
+  if constexpr (kStore) {
+    for (Index i = 0, count; i < pixels.count; i += count) {
+      const Index* offsets = pixels.offsets + i;
+      for (count = 1; i + count < pixels.count && offsets[count] == offsets[0] + count;) ++count;
+      transpose_matrix<float>(pixels.staged + i * pitch, pitch, pixels.array + offsets[0], plane,
+                              count, length);
+    }
+  } else {
+    for (Index i = 0; spare_lanes && i < pixels.count; ++i) {
+      store(pixels.staged + i * pitch + length + spare_lanes - kLanes, Vector{});
+    }
+    transpose_matrix(pixels.array, plane, pixels.staged, pitch, length, pixels.count);
+  }
+}
+
 // For units that keep the array's order of channels.
 template <bool kStore, class T>
 void move_runs(const Plan& plan, const Side& side, const Slice& slice, Pixels<T> pixels) {
@@ -71,9 +88,32 @@ void move_runs(const Plan& plan, const Side& side, const Slice& slice, Pixels<T>
     if (length == width && width == block_pitch) length *= runs, runs = 1;
   }
   const Index spare_lanes = side.unit == Unit::kScalar ? 0 : -length & (kLanes - 1);
+  if (side.plane) {
+    for (Index run = 0; run < runs; ++run) {
+      move_planes<kStore>(side, length, spare_lanes, pixels);
+      pixels.array += width * side.plane;
+      pixels.staged += block_pitch;
+    }
+    return;
+  }
   if (!kStore && runs == 1 && length == pixels.step && length == side.pixel_pitch) {
     length *= pixels.count;
     pixels.count = 1;
+  }
+  if constexpr (kStore) {
+    // Where short pixels lie end to end, each is written as a vector that the next ones overwrite.
+    if (runs == 1 && length < kLanes && length == channels(plan, side)) {
+      const Index reach = (kLanes - 1) / length;
+      for (; pixels.count > reach; --pixels.count, ++pixels.offsets) {
+        T* array = pixels.array + pixels.offsets[0];
+        if (pixels.offsets[reach] == pixels.offsets[0] + reach * length) {
+          store(array, load(pixels.staged));
+        } else {
+          convert(pixels.staged, array, length);
+        }
+        pixels.staged += side.pixel_pitch;
+      }
+    }
   }
   for_each_pixel<kStore>(side, pixels, [&](T* array, float* staged) {
     for (Index run = 0; run < runs; ++run, array += width, staged += block_pitch) {
@@ -152,13 +192,15 @@ void move_pixels(const Plan& plan, const Side& side, const Slice& slice, Pixels<
   move_lanes<kStore>(plan, side, slice, pixels);
 }
 
-// Stages `count` pixels, the first at element `offset` of the array and the others `step` apart.
+// Stages `count` pixels of a line, `step` apart. With channels first, the step is 1.
 void load_pixels(const Plan& plan, const Side& side, const Slice& slice, const void* array,
-                 Index offset, Index step, float* staged, Index count) {
+                 Index pixel, Index step, float* staged, Index count) {
   with_type(side.type, [&](auto element) {
     using T = const decltype(element);
-    T* first = static_cast<T*>(array) + offset + first_channel(side, slice);
-    move_pixels<false>(plan, side, slice, Pixels<T>{first, nullptr, step, staged, count});
+    T* first = static_cast<T*>(array) + pixel_offset(plan, side, pixel) +
+               first_channel(side, slice) * max(1, side.plane);
+    move_pixels<false>(plan, side, slice,
+                       Pixels<T>{first, nullptr, step * channels(plan, side), staged, count});
   });
 }
 
@@ -166,7 +208,7 @@ void store_pixels(const Plan& plan, const Side& side, const Slice& slice, void* 
                   const Index* offsets, float* staged, Index count) {
   with_type(side.type, [&](auto element) {
     using T = decltype(element);
-    T* first = static_cast<T*>(array) + first_channel(side, slice);
+    T* first = static_cast<T*>(array) + first_channel(side, slice) * max(1, side.plane);
     move_pixels<true>(plan, side, slice, Pixels<T>{first, offsets, 0, staged, count});
   });
 }

@@ -37,12 +37,24 @@ void multiply_streamed(const Plan& plan, const Worker& worker, const Multiplier&
   for_each_tap(plan, phase, [&](Tap tap) {
     for (Index first = 0; first < plan.source.units; first += plan.blocking.chunk) {
       const Range sources = {first, min(plan.blocking.chunk, plan.source.units - first)};
-      with_type(plan.weights.type, [&](auto element) {
-        const auto* w = static_cast<const decltype(element)*>(worker.operands[1]);
-        pack_panels(plan, w + tap.weight, block, sources, units, packed, 0, sources.count);
-      });
       product.term_count = sources.count;
-      multiply_panels(plan, multiply, product, units.count, packed, 0, sources.count);
+      if (plan.weights.in_place) {
+        product.b_step = plan.weights.source_stride;
+        const float* w = static_cast<const float*>(worker.operands[1]) + tap.weight +
+                         weight_lanes(plan, block, first, units.first).offset;
+        for (Index unit = 0; unit < units.count; unit += plan.blocking.panel) {
+          Product each = product;
+          each.b = w + unit * kLanes;
+          each.out += unit * kLanes;
+          multiply(each, min(plan.blocking.panel, units.count - unit));
+        }
+      } else {
+        with_type(plan.weights.type, [&](auto element) {
+          const auto* w = static_cast<const decltype(element)*>(worker.operands[1]);
+          pack_panels(plan, w + tap.weight, block, sources, units, packed, 0, sources.count);
+        });
+        multiply_panels(plan, multiply, product, units.count, packed, 0, sources.count);
+      }
       product.terms += sources.count;
       product.adds = true;
     }
@@ -64,6 +76,7 @@ void gather_band(const Plan& plan, const Worker& worker, const float* source, co
   product.terms = region<Index>(worker, plan.scratch.taps) + terms.first;
   product.term_count = terms.count;
   product.out = out;
+  product.ahead = target.in_place ? plan.blocking.ahead : 0;
   product.out_rows = target.in_place ? outputs : region<Index>(worker, plan.scratch.staged_outputs);
 
   const Multiplier multiply(plan, band.count);
@@ -98,7 +111,7 @@ void gather_task(const Plan& plan, Worker& worker, Index task) {
 
   Index* pixels = region<Index>(worker, plan.scratch.pixels);
   Index* outputs = region<Index>(worker, plan.scratch.outputs);
-  const Index stride = channels(plan, plan.target);
+  const Index stride = pixel_stride(plan, plan.target);
   Phase phase = {};
   Range terms = {0, 0};
   do {
@@ -106,7 +119,8 @@ void gather_task(const Plan& plan, Worker& worker, Index task) {
     Index rows = 0;
     for_each_line(plan, tile, phase, [&](Index staged, Index pixel, Index count) {
       fill_steps(pixels + rows, count, staged, staged_step(plan));
-      fill_steps(outputs + rows, count, pixel * stride, plan.axes[kLastAxis].target_step * stride);
+      fill_steps(outputs + rows, count, pixel_offset(plan, plan.target, pixel),
+                 plan.axes[kLastAxis].target_step * stride);
       rows += count;
     });
     for (Index row = 0; row < rows; row += blocking.band) {

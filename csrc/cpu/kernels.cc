@@ -28,6 +28,7 @@ constexpr Kernel kKernels[] = {
     {count_wgrad_tasks, winograd_wgrad_task},
     {count_tiles, depthwise_task},
     {count_wgrad_tasks, depthwise_wgrad_task},
+    {count_transpose_tasks, transpose_task},
 };
 
 Index count_tasks(const Plan& plan) { return kKernels[Index(plan.step)].count_tasks(plan); }

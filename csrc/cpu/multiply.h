@@ -26,6 +26,7 @@ struct Product {
   float* out;
   const Index* out_rows;
   bool adds;  // to what `out` holds
+  Index ahead = 0;
 };
 
 // The rows from `row` up to `end`, which are a whole number of register blocks.
@@ -63,6 +64,7 @@ void multiply_rows(const Product& product, Index row, Index end) {
       float* out = product.out + product.out_rows[row + i];
       JAXDNN_UNROLL
       for (int j = 0; j < kPanel; ++j, out += kLanes) {
+        if (j * kLanes % 16 == 0) __builtin_prefetch(out + product.ahead, 1);
         store(out, product.adds ? load(out) + sums[i][j] : sums[i][j]);
       }
     }

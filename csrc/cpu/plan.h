@@ -24,6 +24,7 @@ enum class Step : Index {
   kWinogradWgrad,
   kDepthwiseGather,
   kDepthwiseWgrad,
+  kTranspose,
 };
 
 // Kernels see a pixel's channels as blocks of units. A block is a group unless stated.
@@ -34,7 +35,7 @@ enum class Unit : Index {
   kSplat,     // one channel, repeated over a vector when read and summed over it when written
 };
 
-// An activation, channels last. wgrad's source is x and its target is dy.
+// An activation. wgrad's source is x and its target is dy.
 struct Side {
   Type type;
   Unit unit;
@@ -44,6 +45,7 @@ struct Side {
   Index in_place;     // whether the array itself serves as the staged copy
   Index block_pitch;  // floats between staged blocks
   Index pixel_pitch;  // and between staged pixels
+  Index plane;        // an image's pixels if the array has channels first, and otherwise 0
 };
 
 struct List {
@@ -71,6 +73,7 @@ struct Weights {
   Type type;
   Index group_stride, source_stride, target_stride;
   Index streamed;      // whether the gather step takes w itself, and packs it as it goes
+  Index in_place;      // whether it needs no packing either, or wgrad sums straight into dw
   Index matrix_pitch;  // floats between Winograd's matrices of weights or sums
 };
 
@@ -81,6 +84,7 @@ struct Blocking {
   Index band;   // rows that are finished before the next are begun
   Index chunk;  // terms of one running sum
   Index splits;
+  Index ahead;  // floats from an output to the one to prefetch
 };
 
 // Byte offsets in a worker's scratch memory, and its size.

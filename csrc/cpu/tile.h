@@ -59,11 +59,10 @@ void stage_box(const Plan& plan, const Tile& tile, const Slice& slice, const voi
                              begin <= i && i < end);
       }
     } else {
-      const Index stride = channels(plan, plan.source);
       __builtin_memset(staged, 0, begin * axis.pitch * sizeof(float));
       if (begin < end) {
-        load_pixels(plan, plan.source, slice, source, (origin + begin * step) * stride,
-                    step * stride, staged + begin * axis.pitch, end - begin);
+        load_pixels(plan, plan.source, slice, source, origin + begin * step, step,
+                    staged + begin * axis.pitch, end - begin);
       }
       __builtin_memset(staged + end * axis.pitch, 0, (samples - end) * axis.pitch * sizeof(float));
     }

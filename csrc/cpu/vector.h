@@ -35,6 +35,17 @@ JAXDNN_INLINE Index max(Index a, Index b) { return a < b ? b : a; }
 JAXDNN_INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 JAXDNN_INLINE bool within(Index i, Index size) { return uint64_t(i) < uint64_t(size); }
 
+struct Range {
+  Index first, count;
+};
+
+// Takes the next digit off a task's number: one of the pieces that `total` is cut into.
+JAXDNN_INLINE Range take_piece(Index& task, Index total, Index piece) {
+  const Index pieces = ceil_div(total, piece), first = task % pieces * piece;
+  task /= pieces;
+  return {first, min(piece, total - first)};
+}
+
 // Calls `body` with a value of the element type.
 template <class Body>
 JAXDNN_INLINE void with_type(Type type, Body body) {
@@ -194,6 +205,46 @@ JAXDNN_INLINE void transpose(Vector (&v)[kCount]) {
     JAXDNN_UNROLL
     for (int i = 0; i < kCount; ++i) v[i] = next[i];
   }
+}
+
+// Swaps the off-diagonal blocks of a pair of rows.
+template <int kBlock, int kHigh>
+struct Exchange {
+  static constexpr int lane(int i) {
+    return (i & kBlock ? kLanes + i - kBlock : i) + kHigh * kBlock;
+  }
+};
+
+// Zips within each run of four lanes, which is one instruction everywhere.
+template <int kHigh>
+struct ZipFours {
+  static constexpr int lane(int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * kLanes + kHigh * 2; }
+};
+
+template <int kBlock = 4>
+JAXDNN_INLINE void exchange_blocks(Vector (&v)[kLanes]) {
+  if constexpr (kBlock < kLanes) {
+    JAXDNN_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (i & kBlock) continue;
+      const Vector a = v[i], b = v[i + kBlock];
+      v[i] = shuffle<Exchange<kBlock, 0>>(a, b);
+      v[i + kBlock] = shuffle<Exchange<kBlock, 1>>(a, b);
+    }
+    exchange_blocks<2 * kBlock>(v);
+  }
+}
+
+// What `transpose` does for a square, in half the instructions.
+JAXDNN_INLINE void transpose_square(Vector (&v)[kLanes]) {
+  JAXDNN_UNROLL
+  for (int i = 0; i < 2 * kLanes; i += 4) {
+    Vector* four = v + i % kLanes;
+    const Vector a = four[0], b = four[1], c = four[2], d = four[3];
+    four[0] = shuffle<ZipFours<0>>(a, c), four[1] = shuffle<ZipFours<1>>(a, c);
+    four[2] = shuffle<ZipFours<0>>(b, d), four[3] = shuffle<ZipFours<1>>(b, d);
+  }
+  exchange_blocks(v);
 }
 
 // Every lane of the result holds the sum.

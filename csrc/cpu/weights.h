@@ -56,7 +56,7 @@ void pack_panel(const Plan& plan, const T* tap, Index block, Range sources, Rang
       for (int j = 0; j < kLanes; ++j) {
         square[j] = j < lanes.count ? load(from + i + j * lanes.stride) : Vector{};
       }
-      transpose<true>(square);
+      transpose_square(square);
       JAXDNN_UNROLL
       for (int j = 0; j < kLanes; ++j) store(packed + (i + j) * step, square[j]);
     }

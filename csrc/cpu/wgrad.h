@@ -71,7 +71,7 @@ void add_tile(const Plan& plan, const Worker& worker, const Part& part, const Ti
   for_each_line(plan, tile, Phase{}, [&](Index staged, Index pixel, Index count) {
     fill_steps(pixels + terms, count, staged, staged_step(plan));
     if (!target.in_place) {
-      load_pixels(plan, target, slice, worker.operands[1], pixel * stride, stride,
+      load_pixels(plan, target, slice, worker.operands[1], pixel, 1,
                   staged_dy + terms * target.pixel_pitch, count);
     } else if (terms == 0) {
       dy = static_cast<const float*>(worker.operands[1]) + pixel * stride +
@@ -80,24 +80,29 @@ void add_tile(const Plan& plan, const Worker& worker, const Part& part, const Ti
     terms += count;
   });
 
-  const Index rows = count_taps(plan) * part.sources.count, block_pitch = block_floats(plan);
-  const Multiplier multiply(plan, rows);
+  const Index rows = count_taps(plan) * part.sources.count;
+  const Index block_pitch = plan.weights.in_place ? plan.weights.group_stride : block_floats(plan);
   // Chunks come outermost, so that their pixels stay in the cache from one panel to the next.
   for (Index term = 0; term < terms; term += plan.blocking.chunk, adds = true) {
-    for (Index block = 0; block < part.blocks.count; ++block) {
-      for (Index unit = 0; unit < part.targets.count; unit += plan.blocking.panel) {
-        Product product = {
-            x + block * plan.source.block_pitch,
-            region<Index>(worker, plan.scratch.taps),
-            rows,
-            pixels + term,
-            min(plan.blocking.chunk, terms - term),
-            dy + term * target.pixel_pitch + block * target.block_pitch + unit * kLanes,
-            target.pixel_pitch,
-            sums + block * block_pitch + unit * kLanes,
-            region<Index>(worker, plan.scratch.outputs),
-            adds};
-        multiply(product, min(plan.blocking.panel, part.targets.count - unit));
+    for (Index row = 0; row < rows; row += plan.blocking.band) {
+      const Index band = min(plan.blocking.band, rows - row);
+      const Multiplier multiply(plan, band);
+      for (Index block = 0; block < part.blocks.count; ++block) {
+        for (Index unit = 0; unit < part.targets.count; unit += plan.blocking.panel) {
+          Product product = {
+              x + block * plan.source.block_pitch,
+              region<Index>(worker, plan.scratch.taps) + row,
+              band,
+              pixels + term,
+              min(plan.blocking.chunk, terms - term),
+              dy + term * target.pixel_pitch + block * target.block_pitch + unit * kLanes,
+              target.pixel_pitch,
+              sums + block * block_pitch + unit * kLanes,
+              region<Index>(worker, plan.scratch.outputs) + row,
+              adds,
+              plan.blocking.ahead};
+          multiply(product, min(plan.blocking.panel, part.targets.count - unit));
+        }
       }
     }
   }
@@ -118,16 +123,25 @@ float* sums_of(const Plan& plan, const Worker& worker, Index task) {
 }
 
 void finish_part(const Plan& plan, const Worker& worker, const Part& part, const float* sums) {
-  if (plan.blocking.splits > 1) return;
+  if (plan.blocking.splits > 1 || plan.weights.in_place) return;
   store_part(plan, part, {0, part.sources.count}, sums, worker.result);
 }
 
 void wgrad_task(const Plan& plan, Worker& worker, Index task) {
   const Part part = part_at(plan, task);
   list_taps(plan, part.sources.count, region<Index>(worker, plan.scratch.taps));
-  fill_steps(region<Index>(worker, plan.scratch.outputs), count_taps(plan) * part.sources.count, 0,
-             row_floats(plan));
+  Index* outputs = region<Index>(worker, plan.scratch.outputs);
+  const Index sources = part.sources.count;
   float* sums = sums_of(plan, worker, task);
+  if (plan.weights.in_place) {
+    sums = static_cast<float*>(worker.result) +
+           weight_lanes(plan, part.blocks.first, part.sources.first, part.targets.first).offset;
+    for_each_tap(plan, [&](Tap tap) {
+      fill_steps(outputs + tap.number * sources, sources, tap.weight, plan.weights.source_stride);
+    });
+  } else {
+    fill_steps(outputs, count_taps(plan) * sources, 0, row_floats(plan));
+  }
   const Range tiles = split_at(plan, task, count_tiles(plan));
   for (Index i = 0; i < tiles.count; ++i) {
     add_tile(plan, worker, part, tile_at(plan, tiles.first + i), sums, i > 0);

@@ -1,6 +1,7 @@
 """Describes one call of the CPU kernels. csrc/cpu/plan.h explains the fields, in this order."""
 
 import enum
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ class Step(enum.IntEnum):
     WINOGRAD_WGRAD = 6
     DEPTHWISE_GATHER = 7
     DEPTHWISE_WGRAD = 8
+    TRANSPOSE = 9
 
 
 class Unit(enum.IntEnum):
@@ -40,6 +42,7 @@ class Side(NamedTuple):
     in_place: bool
     block_pitch: int
     pixel_pitch: int
+    plane: int
 
 
 class Axis(NamedTuple):
@@ -63,7 +66,8 @@ class Weights(NamedTuple):
     group_stride: int
     source_stride: int
     target_stride: int
-    streamed: bool
+    streamed: bool = False
+    in_place: bool = False
     matrix_pitch: int = 0
 
 
@@ -76,6 +80,7 @@ class Blocking(NamedTuple):
     band: int = 1
     chunk: int = 1
     splits: int = 1
+    ahead: int = 0
 
 
 class Scratch(NamedTuple):
@@ -107,6 +112,10 @@ class Buffer(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     order: tuple[int, ...] | None = None  # axes from slowest to fastest; row-major by default
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class CpuCall(NamedTuple):

@@ -1,7 +1,6 @@
 """Emits the FFI call that ffi/cpu_handler.cc carries out."""
 
 import itertools
-import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -60,7 +59,7 @@ def launch(call: CpuCall, *operands: jax.Array) -> jax.Array:
     """The workers' scratch memory is a second result, so that XLA plans it."""
     *shared, axes = call.layout
     plan = (call.step, *shared, _scratch_offsets(call), axes)
-    sizes = [math.prod(each.shape) * each.dtype.itemsize for each in (*call.operands, call.result)]
+    sizes = [each.nbytes for each in (*call.operands, call.result)]
     result, _ = jax.ffi.ffi_call(
         TARGET,
         [

@@ -20,7 +20,7 @@ class DirectPlan(CpuPlan):
 
     @functools.cached_property
     def geometry(self) -> Geometry:
-        return Geometry(self.problem, self.instruction_set, self.lanes)
+        return Geometry(self.problem, self.instruction_set, self.lanes, takes_planes=True)
 
     @property
     def cycles(self) -> float:

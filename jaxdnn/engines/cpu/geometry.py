@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxdnn.engines.cpu.layouts import plane_of
 from jaxdnn.problems.conv import ConvProblem, Role
 from jaxdnn.problems.gather import UNIT_AXIS, GatherAxis, gather_axes
 from jaxdnn.runtime.cpu_call import Axis, InstructionSet, Side, Unit, Weights
@@ -86,6 +87,7 @@ class Channels(NamedTuple):
     groups: int
     width: int
     lanes: int
+    plane: int = 0  # as in `Side`
 
     @property
     def units(self) -> int:
@@ -106,6 +108,8 @@ class Channels(NamedTuple):
     @property
     def needs_staging(self) -> bool:
         """Whether a pixel in the array differs from its staged form."""
+        if self.plane:
+            return True
         floats = self.blocks * self.units * self.unit_floats
         return (
             self.dtype != np.float32 or not self.keeps_order or floats != self.groups * self.width
@@ -113,7 +117,7 @@ class Channels(NamedTuple):
 
     def side(self, task_units: int, in_place: bool, block_pitch: int, pixel_pitch: int) -> Side:
         shape = (self.dtype, self.unit, self.width, self.units)
-        return Side(*shape, task_units, in_place, block_pitch, pixel_pitch)
+        return Side(*shape, task_units, in_place, block_pitch, pixel_pitch, self.plane)
 
     def side_in_place(self, task_units: int) -> Side:
         return self.side(task_units, True, self.units * self.unit_floats, self.groups * self.width)
@@ -122,7 +126,7 @@ class Channels(NamedTuple):
     def move_cycles(self) -> float:
         """To stage one unit, or to write it back."""
         if self.keeps_order:
-            return 2 * self.unit_floats / self.lanes
+            return (4 if self.plane else 2) * self.unit_floats / self.lanes
         shuffled = self.width in (2, 4, 8) and self.groups % self.lanes == 0
         return 5 if shuffled or self.unit is Unit.SPLAT else 8 + self.lanes
 
@@ -135,6 +139,7 @@ class Geometry:
     instruction_set: InstructionSet
     lanes: str
     w_order: tuple[int, ...] | None = None
+    takes_planes: bool = False  # whether the kernel can stage from channels first
 
     @property
     def is_wgrad(self) -> bool:
@@ -145,7 +150,10 @@ class Geometry:
         conv = self.problem.conv
         spatial = gather_axes(conv, self.problem.role)
         if all(axis == _untouched(axis.source_size) for axis in spatial):
-            return (*[PixelAxis(UNIT_AXIS)] * SPATIAL_AXES, PixelAxis(_untouched(conv.x.pixels)))
+            # A line may run on into the next image, unless the channels lie between them.
+            images = conv.batch if self.source.plane or self.target.plane else 1
+            sizes = (1, 1, images, conv.x.pixels // images)
+            return tuple(PixelAxis(_untouched(size)) for size in sizes)
         pairs = zip(spatial, conv.w_strides(self.w_order).taps, strict=True)
         axes = [PixelAxis(_untouched(conv.batch)), *itertools.starmap(PixelAxis, pairs)]
         # The kernels work along the last axis, so the idle ones go first.
@@ -169,7 +177,13 @@ class Geometry:
         is_x = (side == 0) != (self.problem.role is Role.DGRAD)
         width = conv.group_in_channels if is_x else conv.group_out_channels
         unit = LANES[self.lanes][side]
-        return Channels(dtype, unit, conv.groups, width, self.instruction_set.lanes)
+        channels = Channels(dtype, unit, conv.groups, width, self.instruction_set.lanes)
+        # Planes are moved in squares, which need long lines of neighbouring pixels.
+        tensor = conv.x if is_x else conv.y
+        is_strided = is_x and max(conv.stride, default=1) > 1
+        if self.takes_planes and channels.keeps_order and not is_strided:
+            return channels._replace(plane=plane_of(tensor))
+        return channels
 
     @functools.cached_property
     def source(self) -> Channels:
@@ -194,6 +208,24 @@ class Geometry:
         return Weights(
             dtype, group, *((k, c) if problem.role is Role.DGRAD else (c, k)), self.streams_weights
         )
+
+    @property
+    def weights_are_vectors(self) -> bool:
+        """Whether the main loop can read or write w as it lies."""
+        weights = self.weights
+        is_whole = self.target.width % self.instruction_set.lanes == 0
+        is_plain = weights.dtype == np.float32 and weights.target_stride == 1
+        return self.lanes == "target" and is_whole and is_plain
+
+    @property
+    def weight_cycles(self) -> float:
+        """To pack one vector of weights, or to write one of dw."""
+        weights = self.weights
+        strides = (weights.target_stride, weights.group_stride, weights.source_stride)
+        between_lanes = dict(zip(LANES, strides, strict=True))[self.lanes]
+        is_transposed = self.lanes == "target" and weights.source_stride == 1 and not self.is_wgrad
+        cycles = 6 if between_lanes == 1 or is_transposed else 2 * self.instruction_set.lanes
+        return cycles if self.streams_weights or self.is_wgrad else cycles + 6
 
     @property
     def weight_vectors(self) -> int:
@@ -227,4 +259,4 @@ class Geometry:
         per_position += self.phases * target.units * target.move_cycles
         staging = source_pixels * source.units * source.move_cycles
         per_block = math.prod(self.positions) * per_position + staging
-        return source.blocks * per_block + 8 * self.weight_vectors
+        return source.blocks * per_block + self.weight_cycles * self.weight_vectors

@@ -3,12 +3,13 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 
-from jaxdnn.engines.cpu.geometry import SPATIAL_AXES, Geometry
+from jaxdnn.engines.cpu.geometry import SPATIAL_AXES, Channels, Geometry
+from jaxdnn.engines.cpu.layouts import transposition
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.solver import Plan, dtype_refusal
 from jaxdnn.problems.conv import ConvProblem
@@ -18,6 +19,7 @@ from jaxdnn.runtime.cpu_call import Buffer, CpuCall, InstructionSet, Layout, Scr
 
 FLOAT32 = np.dtype(np.float32)
 CYCLE_SECONDS = 1 / 3e9
+TRANSPOSE_CYCLES = 0.3  # for a byte
 TASK_CYCLES = 100_000  # less is not worth waking a thread for
 
 
@@ -35,8 +37,10 @@ def workers_for(cycles: float) -> int:
     return max(1, min(cpu_launcher.usable_cores(), int(cycles / TASK_CYCLES)))
 
 
-def _channels_last(activation: Activation, dtype: np.dtype) -> Buffer:
-    return Buffer(activation.shape, dtype, activation.channels_last)
+def _through(array: jax.Array, *calls: CpuCall | None) -> jax.Array:
+    for call in filter(None, calls):
+        array = cpu_launcher.launch(call, array)
+    return array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,12 +71,41 @@ class CpuPlan(Plan[ConvProblem]):
 
     @property
     def seconds(self) -> float:
-        return self.cycles * CYCLE_SECONDS
+        moved = sum(call.result.nbytes for call in self._transpositions if call)
+        return (self.cycles + moved * TRANSPOSE_CYCLES) * CYCLE_SECONDS
 
     @property
     def workspace_bytes(self) -> int:
-        between = sum(FLOAT32.itemsize * call.result.shape[0] for call in self.calls[:-1])
+        between = sum(call.result.nbytes for call in self.calls[:-1])
+        between += sum(call.result.nbytes for call in self._transpositions if call)
         return between + sum(map(cpu_launcher.scratch_bytes, self.calls))
+
+    @property
+    def _activations(self) -> tuple[tuple[Activation, Channels], ...]:
+        """The kernel's source and target."""
+        problem, geometry = self.problem, self.geometry
+        tensors = (problem.source, problem.target)
+        source, target = tensors[::-1] if geometry.is_wgrad else tensors
+        return (source, geometry.source), (target, geometry.target)
+
+    @functools.cached_property
+    def _transpositions(self) -> list[CpuCall | None]:
+        calls = []
+        for is_target, (tensor, channels) in enumerate(self._activations):
+            is_result = bool(is_target) and not self.geometry.is_wgrad
+            workers = workers_for(tensor.elements)
+            call = transposition(tensor, channels.dtype, self.instruction_set, workers, is_result)
+            calls.append(None if channels.plane else call)
+        return calls
+
+    def _buffers(self) -> Iterator[Buffer]:
+        """Of the source and the target. XLA rearranges what we have no faster way for."""
+        for (tensor, channels), moved in zip(self._activations, self._transpositions, strict=True):
+            if moved:
+                yield Buffer((tensor.elements,), channels.dtype)
+            else:
+                order = None if channels.plane else tensor.channels_last
+                yield Buffer(tensor.shape, channels.dtype, order)
 
     def _w(self, dtype: np.dtype) -> Buffer:
         return Buffer(self.problem.conv.w_shape, dtype, self.geometry.w_order)
@@ -91,15 +124,14 @@ class CpuPlan(Plan[ConvProblem]):
         packing: tuple[Step, int] | None = None,
     ) -> tuple[CpuCall, ...]:
         """`packing` is the step that prepares the weights, and the floats that it leaves."""
-        problem, w = self.problem, self._w(self.problem.dtype)
+        w = self._w(self.problem.dtype)
         calls = []
         if packing:
             pack, floats = packing
             packed = Buffer((floats,), FLOAT32)
             calls.append(self._call(pack, layout, (w,), packed, workers_for(floats)))
             w = packed
-        source = _channels_last(problem.source, problem.dtype)
-        target = _channels_last(problem.target, problem.out_dtype)
+        source, target = self._buffers()
         main = self._call(step, layout, (source, w), target, min(tasks, workers_for(self.cycles)))
         return (*calls, main._replace(scratch=scratch))
 
@@ -107,24 +139,23 @@ class CpuPlan(Plan[ConvProblem]):
         self, step: Step, layout: Layout, scratch: Scratch, tasks: int, part_floats: int
     ) -> tuple[CpuCall, ...]:
         """Each task sums `part_floats` of dw over its split."""
-        problem, conv = self.problem, self.problem.conv
-        operands = (_channels_last(conv.x, problem.dtype), _channels_last(conv.y, problem.dtype))
-        dw = self._w(problem.out_dtype)
+        operands, dw = tuple(self._buffers()), self._w(self.problem.out_dtype)
         main = self._call(step, layout, operands, dw, min(tasks, workers_for(self.cycles)))
         if layout.blocking.splits == 1:
-            return (main._replace(scratch=scratch._replace(sums=FLOAT32.itemsize * part_floats)),)
+            own_sums = 0 if layout.weights.in_place else FLOAT32.itemsize * part_floats
+            return (main._replace(scratch=scratch._replace(sums=own_sums)),)
         sums = Buffer((tasks * part_floats,), FLOAT32)
         total = self._call(Step.SUM_SPLITS, layout, (sums,), dw, workers_for(sums.shape[0] / 2))
         return main._replace(result=sums, scratch=scratch), total
 
     def run(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        move_source, move_target = self._transpositions
         if self.geometry.is_wgrad:
             dy, x = operands
-            result = cpu_launcher.launch(self.calls[0], x, dy)
-            for call in self.calls[1:]:
-                result = cpu_launcher.launch(call, result)
-            return [result]
+            main, *rest = self.calls
+            sums = cpu_launcher.launch(main, _through(x, move_source), _through(dy, move_target))
+            return [_through(sums, *rest)]
         source, w = operands
-        for call in self.calls[:-1]:
-            w = cpu_launcher.launch(call, w)
-        return [cpu_launcher.launch(self.calls[-1], source, w)]
+        *packing, main = self.calls
+        target = cpu_launcher.launch(main, _through(source, move_source), _through(w, *packing))
+        return [_through(target, move_target)]

@@ -6,7 +6,7 @@ The order of every sum is settled before the number of workers is looked at.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from jaxdnn.engines.cpu.geometry import Channels, Geometry, ceil_div
 from jaxdnn.engines.cpu.plan import TASK_CYCLES
@@ -19,6 +19,7 @@ PANEL_BYTES = 16 * 1024  # a chunk's share of a first-level cache
 TASKS_PER_WORKER = 8
 SPLIT_TASKS = 32  # what wgrad aims for, on any machine
 SPLIT_PIXELS = 1024  # fewer would not pay for their partial sums
+UNPACKED_PIXELS = 16  # up to which w is read where it lies
 LONGEST_SUM = 2048  # of chunks
 
 
@@ -110,20 +111,23 @@ class Tiling:
             floats += self.pixels * self._floats(geometry.target, self.targets) + self.part_floats
         return FLOAT_BYTES * floats + 2 * INDEX_BYTES * self.pixels
 
-    def _move_cycles(self, channels: Channels, units: int, pixels: int, line: int) -> float:
+    def _move_cycles(self, channels: Channels, units: int, box: Sequence[int]) -> float:
         """Memory is slower in short runs, which the hardware does not prefetch."""
-        is_whole = self.blocks == channels.blocks and units == channels.units
-        runs = pixels / line if is_whole else pixels
-        return pixels * self._floats(channels, units) / 4 + 60 * runs
+        pixels, floats = math.prod(box), self._floats(channels, units)
+        lines = pixels / box[-1]
+        if channels.plane:
+            is_full_width = self.tile[-1] == self.geometry.positions[-1]
+            runs = floats * lines * (0.1 + 1 / box[-2] if is_full_width else 1)
+        else:
+            runs = lines if self.blocks == channels.blocks and units == channels.units else pixels
+        return pixels * floats / 4 + 60 * runs
 
     @functools.cached_property
     def overhead(self) -> float:
         """The cycles that depend on the tiling."""
-        geometry, samples = self.geometry, self.samples
-        cycles = self._move_cycles(geometry.source, self.sources, math.prod(samples), samples[-1])
-        cycles += geometry.phases * self._move_cycles(
-            geometry.target, self.targets, self.pixels, self.tile[-1]
-        )
+        geometry = self.geometry
+        cycles = self._move_cycles(geometry.source, self.sources, self.samples)
+        cycles += geometry.phases * self._move_cycles(geometry.target, self.targets, self.tile)
         return self.tiles * self.parts * (500 + cycles + self.part_floats / 4)
 
     def _smaller(self, total: int, size: int, multiple: int = 1) -> int:
@@ -160,23 +164,57 @@ class Tiling:
         yield from self.smaller_parts()
 
     @property
+    def _weights_in_place(self) -> bool:
+        geometry = self.geometry
+        if not geometry.weights_are_vectors:
+            return False
+        if geometry.is_wgrad:
+            return self.splits == 1 and self.tiles == 1
+        is_short = geometry.taps * self.sources <= 16 * LONGEST_SUM
+        return geometry.streams_weights and is_short and self.pixels <= UNPACKED_PIXELS
+
+    @property
     def chunk(self) -> int:
         geometry = self.geometry
         if geometry.is_wgrad:
             return chunk_for(geometry, self.pixels)
         if geometry.streams_weights:
-            return even_piece(self.sources, max(128, math.isqrt(self.sources)), LINE_FLOATS)
+            # Unpacked, each term is a stream from memory, and only so many are prefetched.
+            longest = 16 if self._weights_in_place else 128
+            return even_piece(self.sources, max(longest, math.isqrt(self.sources)), LINE_FLOATS)
         longest = math.prod(max(map(len, axis.gather.phases)) for axis in geometry.axes)
         return chunk_for(geometry, max(1, longest * self.sources))
 
     @property
+    def _is_light(self) -> bool:
+        """Whether all of the panels fit the first-level cache."""
+        geometry = self.geometry
+        if geometry.is_wgrad:
+            floats = self.chunk * self._floats(geometry.target, self.targets)
+            return self._weights_in_place and FLOAT_BYTES * floats <= 2 * PANEL_BYTES
+        is_small = FLOAT_BYTES * self.part_floats <= PANEL_BYTES * geometry.phases
+        return is_small and not geometry.streams_weights
+
+    @property
     def band(self) -> int:
-        """With few weights, narrow bands write the target in order; many need to be reused."""
-        if self.geometry.streams_weights:
-            return self.pixels
-        rows = self.geometry.block_rows(self.geometry.panel)
-        is_light = FLOAT_BYTES * self.part_floats <= PANEL_BYTES * self.geometry.phases
-        return min(self.pixels, rows * (4 if is_light else 64))
+        """Narrow bands write the result in order, and wide ones reuse each panel."""
+        geometry = self.geometry
+        rows = geometry.taps * self.sources if geometry.is_wgrad else self.pixels
+        if self._is_light:
+            return min(rows, 4 * geometry.block_rows(geometry.panel))
+        if geometry.is_wgrad or geometry.streams_weights:
+            return rows
+        return min(rows, 64 * geometry.block_rows(geometry.panel))
+
+    @property
+    def _ahead(self) -> int:
+        """Short sums leave the hardware no time to fetch the lines that they write."""
+        geometry, target = self.geometry, self.geometry.target
+        if not self._is_light:
+            return 0
+        if geometry.is_wgrad:
+            return self.band * geometry.weights.source_stride
+        return self.band * geometry.axes[-1].gather.target_step * target.groups * target.width
 
     def _side(self, channels: Channels, units: int, in_place: bool) -> Side:
         if in_place:
@@ -212,6 +250,7 @@ class Tiling:
             axis.describe(tile, source.pixel_pitch * math.prod(extents[i + 1 :]), source.in_place)
             for i, (axis, tile) in enumerate(zip(geometry.axes, self.tile, strict=True))
         )
+        weights = geometry.weights._replace(in_place=self._weights_in_place)
         blocking = Blocking(
             groups=geometry.source.groups,
             blocks=geometry.source.blocks,
@@ -221,8 +260,9 @@ class Tiling:
             band=self.band,
             chunk=self.chunk,
             splits=self.splits,
+            ahead=self._ahead,
         )
-        return Layout(source, target, geometry.weights, blocking, axes)
+        return Layout(source, target, weights, blocking, axes)
 
     @property
     def scratch(self) -> Scratch:

@@ -1,0 +1,72 @@
+// Moves channels between first and last place. XLA's own copies take longer than most convolutions.
+#pragma once
+
+#include "csrc/cpu/vector.h"
+
+namespace jaxdnn::cpu {
+namespace {
+
+// to[j * to_step + i] = from[i * from_step + j]. The last squares may overlap those before them.
+template <class From, class To>
+void transpose_matrix(const From* from, Index from_step, To* to, Index to_step, Index rows,
+                      Index columns) {
+  if (rows < kLanes || columns < kLanes) {
+    // Vectors run along the longer side, and their lanes move one by one on the other.
+    const bool wide = columns > rows;
+    const Index lines = min(rows, columns), length = max(rows, columns);
+    for (Index at = 0; at < length; at += kLanes) {
+      const Index lanes = min(kLanes, length - at);
+      for (Index i = 0; i < lines; ++i) {
+        if (wide) {
+          store_lanes(to + at * to_step + i, to_step, lanes,
+                      load_lanes(from + i * from_step + at, 1, lanes));
+        } else {
+          store_lanes(to + i * to_step + at, 1, lanes,
+                      load_lanes(from + at * from_step + i, from_step, lanes));
+        }
+      }
+    }
+    return;
+  }
+  // The inner loop follows the rows that lie further apart, so that few are in flight at once.
+  const bool along_from = from_step >= to_step;
+  const Index outer = along_from ? rows : columns, inner = along_from ? columns : rows;
+  for (Index a = 0; a < outer; a += kLanes) {
+    for (Index b = 0; b < inner; b += kLanes) {
+      const Index i = min(along_from ? a : b, rows - kLanes);
+      const Index j = min(along_from ? b : a, columns - kLanes);
+      Vector square[kLanes];
+      JAXDNN_UNROLL
+      for (int k = 0; k < kLanes; ++k) square[k] = load(from + (i + k) * from_step + j);
+      transpose_square(square);
+      JAXDNN_UNROLL
+      for (int k = 0; k < kLanes; ++k) store(to + (j + k) * to_step + i, square[k]);
+    }
+  }
+}
+
+// This step's axes are the matrices, their rows and their columns.
+Index count_transpose_tasks(const Plan& plan) {
+  Index tasks = 1;
+  for (const Axis& axis : plan.axes) tasks *= ceil_div(axis.source_size, axis.tile);
+  return tasks;
+}
+
+void transpose_task(const Plan& plan, Worker& worker, Index task) {
+  const Index height = plan.axes[2].source_size, width = plan.axes[3].source_size;
+  const Range columns = take_piece(task, width, plan.axes[3].tile);
+  const Range rows = take_piece(task, height, plan.axes[2].tile);
+  const Range matrices = take_piece(task, plan.axes[1].source_size, plan.axes[1].tile);
+  with_type(plan.source.type, [&](auto element) {
+    using T = decltype(element);
+    for (Index i = matrices.first; i < matrices.first + matrices.count; ++i) {
+      const T* from = static_cast<const T*>(worker.operands[0]) + i * height * width;
+      T* to = static_cast<T*>(worker.result) + i * height * width;
+      transpose_matrix(from + rows.first * width + columns.first, width,
+                       to + columns.first * height + rows.first, height, rows.count, columns.count);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace jaxdnn::cpu
