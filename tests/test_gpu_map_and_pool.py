@@ -118,7 +118,7 @@ STEM = pool_of(MAX, 2, (12, 14), 16, 3, 2, (1, 1))
 RAGGED = pool_of(MIN, 2, (4, 7, 9), 3, 2, 3, (2, -1), dilation=2, first=True)
 AVERAGE = pool_of(SUM, 3, (9, 11), 20, 3, 1, (1, 1))
 WIDE = pool_of(MAX, 2, (19, 40), 4, 17, 11, (1, 2))
-LONG = pool_of(SUM, 2, (2500,), 2, 1100, 700)
+LONG = pool_of(SUM, 2, (5000,), 2, 4200, 700)
 POOLS = [
     pooled(STEM, BF16, choices=True, first=scale_shift_relu),
     pooled(STEM, F16, epilogue=every_broadcast),

@@ -46,6 +46,9 @@ struct FilterWindow {
   struct State {
     float sum[kVector] = {};
   };
+  struct Weights {
+    float at[Groups::kDepth][kVector];
+  };
 
   static DEVICE float* weight(int line, int column, int i) {
     __shared__ Words<4> weights[ceil_div(kLines * kWidth, 4)];
@@ -76,6 +79,19 @@ struct FilterWindow {
   DEVICE FilterWindow(const Buffers& buffers, const Lane<Config>& lane)
       : lane(lane), first_chunk(buffers, Groups::source_channel(lane.channel, 0)) {}
 
+  DEVICE Weights load_weights(int first_line) const {
+    Weights weights;
+#pragma unroll
+    for (int depth = 0; depth < Groups::kDepth; ++depth) {
+#pragma unroll
+      for (int i = 0; i < kVector; i += kPiece) {
+        load_floats<Type::float32, kPiece>(weight(first_line + depth, lane.column, i), 0,
+                                           weights.at[depth] + i);
+      }
+    }
+    return weights;
+  }
+
   DEVICE void add(State* states, typename Geometry::Point origin,
                   typename Geometry::Tap looped) const {
 #pragma unroll 1
@@ -87,22 +103,19 @@ struct FilterWindow {
       Geometry::walk(
           origin, [&](bool inside, Index pixel) { return source.fetch(inside, pixel); },
           [&](const auto& fetched) { return source.values(fetched); },
-          [&](const auto& values, int target, int y, int x) {
+          [&](int y, int x) {
             const int line = Geometry::tap_index(looped, y, x) * Config::kSourceChannels +
                              chunk * Groups::kDepth;
+            return [states, weights = load_weights(line)](const auto& values, int target) {
 #pragma unroll
-            for (int depth = 0; depth < Groups::kDepth; ++depth) {
-              float weights[kVector];
+              for (int depth = 0; depth < Groups::kDepth; ++depth) {
 #pragma unroll
-              for (int i = 0; i < kVector; i += kPiece) {
-                load_floats<Type::float32, kPiece>(weight(line + depth, lane.column, i), 0,
-                                                   weights + i);
+                for (int i = 0; i < kVector; ++i) {
+                  states[target].sum[i] +=
+                      values.at[Groups::partner(i, depth)] * weights.at[depth][i];
+                }
               }
-#pragma unroll
-              for (int i = 0; i < kVector; ++i) {
-                states[target].sum[i] += values.at[Groups::partner(i, depth)] * weights[i];
-              }
-            }
+            };
           });
     }
   }
@@ -152,21 +165,25 @@ DEVICE void direct_wgrad(const Buffers& buffers) {
         const auto at = Geometry::in_tile(Geometry::target(position, {}), i);
         dy[i] = target.fetch(Geometry::in_target(at), Geometry::target_pixel(at));
       }
+      typename Target::Values gradients[kTile];
+#pragma unroll
+      for (int i = 0; i < kTile; ++i) gradients[i] = target.values(dy[i]);
       Geometry::walk(
           Geometry::source(position, looped),
           [&](bool inside, Index pixel) { return source.fetch(inside, pixel); },
           [&](const auto& fetched) { return source.values(fetched); },
-          [&](const auto& values, int pixel, int y, int x) {
-            const auto gradient = target.values(dy[pixel]);
-            if (!dy[pixel].inside) return;  // its zeros must not meet a NaN of x
+          [&](int y, int x) {
+            return [&, tap = y * kWidth + x](const auto& values, int pixel) {
+              if (!dy[pixel].inside) return;  // its zeros must not meet a NaN of x
 #pragma unroll
-            for (int depth = 0; depth < Groups::kDepth; ++depth) {
+              for (int depth = 0; depth < Groups::kDepth; ++depth) {
 #pragma unroll
-              for (int i = 0; i < kVector; ++i) {
-                sums[y * kWidth + x][depth][i] +=
-                    values.at[Groups::partner(i, depth)] * gradient.at[i];
+                for (int i = 0; i < kVector; ++i) {
+                  sums[tap][depth][i] +=
+                      values.at[Groups::partner(i, depth)] * gradients[pixel].at[i];
+                }
               }
-            }
+            };
           });
     }
   }

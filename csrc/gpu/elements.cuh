@@ -28,9 +28,11 @@ struct Int {
 // Calls body(Int<0>), body(Int<1>), ..., for loops whose index must be a constant expression.
 template <int kEnd, int kBegin = 0, class Body>
 DEVICE void static_for(Body&& body) {
-  if constexpr (kBegin < kEnd) {
+  if constexpr (kEnd - kBegin == 1) {
     body(Int<kBegin>{});
-    static_for<kEnd, kBegin + 1>(body);
+  } else if constexpr (kBegin < kEnd) {  // by halves, as deep inlining is slow to compile
+    static_for<(kBegin + kEnd) / 2, kBegin>(body);
+    static_for<kEnd, (kBegin + kEnd) / 2>(body);
   }
 }
 

@@ -14,8 +14,11 @@ DEVICE void sum_over_rows(float* scratch, const float* values, Store&& store) {
   __syncthreads();  // the scratch may still be in use
   store_floats<Type::float32, kVector>(scratch, threadIdx.x * kVector, values);
   __syncthreads();
-#pragma unroll 1
-  for (int channel = threadIdx.x; channel < kWidth; channel += kRows * kColumns) {
+  // A constant trip count: NVRTC 13.0 can crash on a nested loop that it finds to run at most once.
+#pragma unroll
+  for (int first = 0; first < kWidth; first += kRows * kColumns) {
+    const int channel = first + threadIdx.x;
+    if (channel >= kWidth) break;
     float total = 0;
 #pragma unroll 8
     for (int row = 0; row < kRows; ++row) total += scratch[row * kWidth + channel];

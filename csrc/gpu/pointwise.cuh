@@ -4,6 +4,7 @@
 #pragma once
 
 #include "elements.cuh"
+#include "functions.cuh"
 
 namespace jaxdnn {
 

@@ -52,21 +52,27 @@ struct ExtremeWindow {
   DEVICE ExtremeWindow(const Buffers& buffers, const Lane<Config>& lane)
       : source(buffers, lane.channel) {}
 
+  static DEVICE void meet(State& state, const float* values, int tap, bool is_first) {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const float value = values[i], best = state.best[i];
+      if (Config::kIsMax ? value > best : value < best) state.choice[i] = tap;
+      const float better = Config::kIsMax ? max_or_nan(best, value) : min_or_nan(best, value);
+      state.best[i] = is_first ? value : better;
+    }
+  }
+
   DEVICE void add(State* states, typename Geometry::Point origin,
                   typename Geometry::Tap looped) const {
     Geometry::walk(
         origin, [&](bool inside, Index pixel) { return source.fetch(inside, pixel); },
         [&](const auto& fetched) { return source.template values<kInfinity>(fetched); },
-        [&](const auto& values, int target, int y, int x) {
+        [&](int y, int x) {
           const int tap = Geometry::tap_index(looped, y, x);
           const bool is_first = y == 0 && x == 0 && tap == 0;
-#pragma unroll
-          for (int i = 0; i < kVector; ++i) {
-            const float value = values.at[i], best = states[target].best[i];
-            if (Config::kIsMax ? value > best : value < best) states[target].choice[i] = tap;
-            const float better = Config::kIsMax ? max_or_nan(best, value) : min_or_nan(best, value);
-            states[target].best[i] = is_first ? value : better;
-          }
+          return [=](const auto& values, int target) {
+            meet(states[target], values.at, tap, is_first);
+          };
         });
   }
 
@@ -117,14 +123,16 @@ struct SumWindow {
         [&](const auto& fetched) {
           return WithChoices<typename Source::Values>{source.values(fetched.data), fetched.choices};
         },
-        [&](const auto& values, int target, int y, int x) {
+        [&](int y, int x) {
           const int tap = Geometry::tap_index(looped, y, x);
+          return [=](const auto& values, int target) {
 #pragma unroll
-          for (int i = 0; i < kVector; ++i) {
-            if (Config::kChoices < 0 || values.choices.is(i, tap)) {
-              states[target].sum[i] += values.data.at[i];
+            for (int i = 0; i < kVector; ++i) {
+              if (Config::kChoices < 0 || values.choices.is(i, tap)) {
+                states[target].sum[i] += values.data.at[i];
+              }
             }
-          }
+          };
         });
   }
 

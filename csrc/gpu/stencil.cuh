@@ -28,10 +28,11 @@ struct Stencil : Gather<Config> {
     return {corner.sample, corner.z, corner.y + target / X::kTile, corner.x + target % X::kTile};
   }
 
-  // Calls use(values, target, unrolled tap along y, along x), with each target's taps in row-major
-  // order. `fetch(inside, pixel)` starts a load, and `finish` turns what it returned into values.
-  template <class Fetch, class Finish, class Use>
-  static DEVICE void walk(Point origin, Fetch&& fetch, Finish&& finish, Use&& use) {
+  // `fetch(inside, pixel)` starts a load, and `finish` turns what it returned into values.
+  // `at_tap(y, x)` returns the use(values, target) of an unrolled tap. A target meets its taps in
+  // row-major order.
+  template <class Fetch, class Finish, class AtTap>
+  static DEVICE void walk(Point origin, Fetch&& fetch, Finish&& finish, AtTap&& at_tap) {
     const Index origin_pixel = Geometry::source_pixel(origin);
     const bool in_plane = !Z::kLeavesSource || Geometry::template in_source<Z>(origin.z);
     decltype(fetch(true, origin_pixel)) fetched[Y::kSpan][X::kSpan];
@@ -53,10 +54,7 @@ struct Stencil : Gather<Config> {
         constexpr int kUse = decltype(along_y)::value;
         if constexpr (Y::use_source(kUse) == kLine) {
           constexpr int kFirstTarget = Y::use_target(kUse) * X::kTile, kTap = Y::use_tap(kUse);
-#pragma unroll
-          for (int i = 0; i < X::kUses; ++i) {
-            use(values[X::use_source(i)], kFirstTarget + X::use_target(i), kTap, X::use_tap(i));
-          }
+          use_line(values, kFirstTarget, kTap, at_tap);
         }
       });
     });
@@ -67,6 +65,19 @@ struct Stencil : Gather<Config> {
   }
 
  private:
+  template <class Values, class AtTap>
+  static DEVICE void use_line(const Values* values, int first_target, int tap_y, AtTap& at_tap) {
+    static_for<X::kUnrolledTaps>([&](auto tap) {
+      constexpr int kTap = decltype(tap)::value;
+      const auto use = at_tap(tap_y, kTap);
+      static_for<X::first_use(kTap + 1), X::first_use(kTap)>([&](auto number) {
+        constexpr int kUse = decltype(number)::value;
+        constexpr int kSource = X::use_source(kUse), kTarget = X::use_target(kUse);
+        use(values[kSource], first_target + kTarget);
+      });
+    });
+  }
+
   template <class Axis>
   static DEVICE bool reaches(Index origin, int source) {
     return !Axis::may_leave(source) ||

@@ -1,5 +1,4 @@
 // What a GPU compiler provides without being asked. It is put in front of every kernel source.
-#pragma once
 
 #include <math.h>
 
@@ -28,8 +27,3 @@ __global__ char* shared_memory_bounds[] = {__bss_start, _end};
 
 #define __uint_as_float(bits) __builtin_bit_cast(float, bits)
 #define __float_as_uint(value) __builtin_bit_cast(unsigned, value)
-#define __expf expf
-#define __logf logf
-#define __fdividef(a, b) ((a) / (b))
-
-inline float rsqrtf(float value) { return 1 / sqrtf(value); }

@@ -17,7 +17,7 @@ from jaxdnn.runtime import compiler, disk_cache
 from jaxdnn.runtime.gpu_call import Access
 
 FOLDER = Path(__file__).parent
-FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-nostdinc++", "-fno-exceptions")
+FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-nostdinc++", "-ffp-contract=off")
 KERNEL_FLAGS = ("-O0", "-fno-strict-aliasing", "-fvisibility=hidden", "-nostartfiles")
 ALIGNMENT = 256
 GUARD_BYTES = 16 * 1024

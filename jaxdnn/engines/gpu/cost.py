@@ -9,9 +9,9 @@ CORE_REGISTERS = 64 * 1024
 CORE_THREADS = 1024  # the fewest that a supported GPU has room for
 MOST_REGISTERS = 255
 
-_ISSUE_EFFICIENCY = 0.75
-_THREADS_TO_KEEP_ISSUING = 256
-_BYTES_IN_FLIGHT_FOR_HALF_SPEED = 3 * 1024  # on each core
+_THREADS_FOR_HALF_SPEED = 128  # on a core: more threads have more to issue during a wait
+_MEMORY_LATENCY = 7e-7
+_MEMORY_EFFICIENCY = 0.96
 
 
 def resident_blocks(threads: int, registers: int) -> int:
@@ -32,13 +32,13 @@ class KernelWork(NamedTuple):
         busiest = -(-self.blocks // device.cores)
         running = min(busiest, self.resident) * self.threads
         imbalance = busiest * device.cores / self.blocks
-        rate = device.fma_flops / 2 * _ISSUE_EFFICIENCY * min(1, running / _THREADS_TO_KEEP_ISSUING)
+        rate = device.fma_flops / 2 * running / (running + _THREADS_FOR_HALF_SPEED)
         compute = self.instructions * imbalance / rate
-        in_flight = running * max(1, self.bytes_in_flight) / imbalance
-        memory = self.bytes_moved / device.bandwidth
-        memory *= 1 + _BYTES_IN_FLIGHT_FOR_HALF_SPEED / in_flight
-        # The two overlap, but not wholly where they are close.
-        return LAUNCH_SECONDS + (compute**3 + memory**3) ** (1 / 3)
+        memory = self.bytes_moved / (device.bandwidth * _MEMORY_EFFICIENCY)
+        in_flight = device.cores * running * max(1, self.bytes_in_flight) / imbalance
+        waiting = self.bytes_moved / in_flight * _MEMORY_LATENCY
+        # The three overlap, but not wholly where they are close.
+        return LAUNCH_SECONDS + (compute**3 + memory**3 + waiting**3) ** (1 / 3)
 
 
 def partial_sums_seconds(device: Device, parts: int, elements: int) -> float:

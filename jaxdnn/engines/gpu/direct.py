@@ -14,8 +14,8 @@ from jaxdnn.problems.conv import Conv, ConvProblem, Role
 from jaxdnn.runtime.gpu_call import GpuCall
 
 _WIDEST_GROUP = 32
-_LONGEST_SUM = 2048  # taps times channels, so that one vector's weights fit in shared memory
-_WEIGHTS_KEPT = 8 * 1024  # floats, of one block
+_LONGEST_SUM = 4096  # taps times channels
+_WEIGHTS_KEPT = 10 * 1024  # floats, of one block
 
 
 @dataclasses.dataclass(frozen=True)

@@ -151,7 +151,7 @@ class GemmPlan(GpuPlan[ConvProblem]):
         each = 100 + self.steps * step + results // self.result_vector * finish
         resident = resident_blocks(tile.threads, self.registers)
         moved, instructions = self.problem.bytes_moved, blocks * tile.threads * each
-        return KernelWork(blocks, tile.threads, resident, moved, instructions, 32)
+        return KernelWork(blocks, tile.threads, resident, moved, instructions, 64)
 
     @property
     def seconds(self) -> float:

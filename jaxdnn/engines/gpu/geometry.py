@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jaxdnn.engines.gpu.builder import Constant, Table, TypeName, index_type
 from jaxdnn.problems.conv import Conv, Role
-from jaxdnn.problems.gather import UNIT_AXIS, GatherAxis, gather_axes
+from jaxdnn.problems.gather import UNIT_AXIS, GatherAxis, Tap, gather_axes
 
 AXIS_NAMES = ("Z", "Y", "X")
 
@@ -35,8 +35,8 @@ def may_leave_source(axis: GatherAxis, offset: int) -> bool:
 def axis_constants(axis: GatherAxis, tap_stride: int) -> dict[str, Constant]:
     """`tap_stride` scales the axis's filter index, as the stride of w does."""
     longest = max(axis.phases, key=len)
-    steps = [b - a for a, b in zip(*longest[:2], strict=True)] if len(longest) > 1 else (0, 0)
-    firsts = [phase[0] if phase else (0, 0) for phase in axis.phases]
+    pair = longest[:2] or (Tap(0, 0),)
+    firsts = [phase[0] if phase else Tap(0, 0) for phase in axis.phases]
     return {
         "kSourceSize": axis.source_size,
         "kTargetSize": axis.target_size,
@@ -45,13 +45,13 @@ def axis_constants(axis: GatherAxis, tap_stride: int) -> dict[str, Constant]:
         "kPositions": axis.positions,
         "kPhases": len(axis.phases),
         "kMostTaps": len(longest),
-        "kOffsetStep": steps[0],
-        "kIndexStep": steps[1],
+        "kOffsetStep": pair[-1].offset - pair[0].offset,
+        "kIndexStep": pair[-1].index - pair[0].index,
         "kTapStride": tap_stride,
         "kLeavesSource": any(may_leave_source(axis, t.offset) for p in axis.phases for t in p),
         "taps": Table([len(phase) for phase in axis.phases]),
-        "first_offset": Table([offset for offset, _ in firsts]),
-        "first_index": Table([index for _, index in firsts]),
+        "first_offset": Table([tap.offset for tap in firsts]),
+        "first_index": Table([tap.index for tap in firsts]),
     }
 
 

@@ -14,8 +14,8 @@ from jaxdnn.problems.map import MapProblem
 from jaxdnn.problems.pointwise import Varies
 from jaxdnn.runtime.gpu_call import GpuCall
 
-_THREADS = 256
-_BYTES_IN_FLIGHT = 128  # for each thread
+_THREADS = 128
+_BYTES_IN_FLIGHT = 192  # for each thread
 _MOST_UNROLLED_INSTRUCTIONS = 1200
 
 
@@ -30,7 +30,7 @@ class MapPlan(GpuPlan[MapProblem]):
     @functools.cached_property
     def lanes(self) -> Lanes:
         # Narrow blocks write fewer partial sums.
-        most_columns = 32 if self.problem.program.sums else 128
+        most_columns = 16 if self.problem.program.sums else _THREADS
         channels = self.problem.tensor.channels
         return lay_out(channels, self.vector, _THREADS, most_columns, self.device)
 
@@ -38,8 +38,8 @@ class MapPlan(GpuPlan[MapProblem]):
     def work(self) -> KernelWork:
         tensor, program, lanes = self.problem.tensor, self.problem.program, self.lanes
         needs = footprint(program, self.vector)
-        registers = 40 + needs.held + self.unroll * (needs.loaded + 2)
-        registers += self.vector * len(program.outputs) + min(len(program.ops), 32)
+        temporaries = 36 + min(len(program.ops) // 2, 32)
+        registers = temporaries + needs.held + self.unroll * (needs.loaded + 1)
         resident = resident_blocks(lanes.threads, registers)
         parts = lanes.parts(
             -(-tensor.pixels // self.unroll),
@@ -92,13 +92,14 @@ class PortableMap(Solver[MapProblem]):
         while vector > 1 and needs.held + needs.loaded > 128:
             vector //= 2
             needs = footprint(program, vector)
-        unroll = min(
-            _BYTES_IN_FLIGHT // max(16, needs.loaded_bytes),
+        most = min(
+            _BYTES_IN_FLIGHT // max(1, needs.loaded_bytes),
             _MOST_UNROLLED_INSTRUCTIONS // max(1, needs.instructions),
         )
+        unrolls = [each for each in (8, 4, 2) if each <= most] + [1]
         plans = [
-            MapPlan(problem, device, vector, each, waves)
-            for each in dict.fromkeys((max(1, unroll), max(1, unroll // 2)))
+            MapPlan(problem, device, vector, unroll, waves)
+            for unroll in unrolls[:2]
             for waves in ((1, 2) if program.sums else (1, 4, 32))
         ]
         return [*plans, dataclasses.replace(plans[0], backwards=False)]

@@ -9,7 +9,6 @@ import jax
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.gpu import geometry
 from jaxdnn.engines.gpu.builder import CallBuilder, Constant, TypeName
-from jaxdnn.engines.gpu.lanes import LONGEST_SUM
 from jaxdnn.engines.gpu.plan import portable_refusal
 from jaxdnn.engines.gpu.programs import (
     FLOAT32,
@@ -25,6 +24,8 @@ from jaxdnn.problems.conv import Conv, Role
 from jaxdnn.problems.pointwise import Program
 from jaxdnn.problems.pool import NO_EPILOGUE, PoolProblem, Reduction
 from jaxdnn.runtime.gpu_call import Access, GpuCall
+
+_LONGEST_FLOAT_SUM = 4096
 
 
 def _gather(problem: PoolProblem) -> tuple[Conv, Role]:
@@ -51,7 +52,8 @@ class PoolPlan(StencilPlan[PoolProblem]):
 
     @property
     def is_long_sum(self) -> bool:
-        return self.is_sum and geometry.mean_taps(geometry.three_axes(*self.gather)) > LONGEST_SUM
+        taps = geometry.mean_taps(geometry.three_axes(*self.gather))
+        return self.is_sum and taps > _LONGEST_FLOAT_SUM
 
     @functools.cached_property
     def thread_work(self) -> ThreadWork:

@@ -1,6 +1,7 @@
 """Plans the tiles of stencil.cuh, for pools and for narrow convolutions."""
 
 import abc
+import bisect
 import dataclasses
 import functools
 import itertools
@@ -21,8 +22,8 @@ from jaxdnn.problems.gather import GatherAxis, Tap
 LOOPED = 0
 
 _THREADS = 128
-_WAVES = 4
-_MOST_REGISTERS = 224
+_MOST_WAVES = 16
+_MOST_REGISTERS = 200
 _MOST_UNROLLED_INSTRUCTIONS = 2000  # which also bounds the time to compile
 _MOST_UNROLLED_TAPS = 32
 _PLANS_OFFERED = 6
@@ -57,6 +58,7 @@ class StencilAxis(NamedTuple):
                 int(any(geometry.may_leave_source(self.outer, offset + more) for more in looped))
                 for offset in self.offsets
             ),
+            "first_use": tuple(bisect.bisect_left(taps, t) for t in range(self.unrolled_taps + 1)),
             "use_tap": taps,
             "use_target": targets,
             "use_source": sources,
@@ -143,7 +145,8 @@ class StencilPlan(GpuPlan[P]):
     @property
     def block_instructions(self) -> float:
         """What each thread of a block does once."""
-        return 50 + 4 * (self.thread_work.source.held + self.thread_work.target.held)
+        held = self.thread_work.source.held + self.thread_work.target.held
+        return 100 + 4 * held + 400 * self.has_sums
 
     @functools.cached_property
     def axes(self) -> tuple[StencilAxis, ...]:
@@ -172,11 +175,13 @@ class StencilPlan(GpuPlan[P]):
     @functools.cached_property
     def registers(self) -> int:
         work = self.thread_work
-        in_flight = self.span * work.source.loaded + self.tile * work.target.loaded
+        loads = self.span * self._tap_unroll
+        in_flight = loads * work.source.loaded + self.tile * work.target.loaded
         held = work.source.held + work.target.held + work.other_registers
-        return 32 + held + in_flight + self.tile * work.state
+        # The compiler puts some loads off when registers run short.
+        return 24 + held + in_flight * 2 // 3 + self.tile * work.state
 
-    @property
+    @functools.cached_property
     def _instructions(self) -> tuple[float, float]:
         """Of one walk, and of the rest of a tile."""
         work, uses = self.thread_work, len(self.axes[1].uses) * len(self.axes[2].uses)
@@ -188,9 +193,21 @@ class StencilPlan(GpuPlan[P]):
         small = sum(self._instructions) <= _MOST_UNROLLED_INSTRUCTIONS
         return small and self.registers <= _MOST_REGISTERS
 
+    @functools.cached_property
+    def _walks(self) -> float:
+        """Of one tile."""
+        return geometry.mean_taps([axis.outer for axis in self.axes]) * self.thread_work.repeats
+
     @property
-    def _looped_taps(self) -> float:
-        return geometry.mean_taps([axis.outer for axis in self.axes])
+    def _tap_unroll(self) -> int:
+        """A walk of one load would have nothing else in flight."""
+        is_one_load = self.span * self.thread_work.repeats == 1 and self.walks_per_tile == 1
+        return 8 if is_one_load and self._walks >= 8 else 1
+
+    @property
+    def _turn_instructions(self) -> float:
+        walk, rest = self._instructions
+        return self._walks / self.walks_per_tile * walk + rest
 
     @functools.cached_property
     def resident(self) -> int:
@@ -198,9 +215,12 @@ class StencilPlan(GpuPlan[P]):
 
     @functools.cached_property
     def parts(self) -> int:
-        _, role = self.gather
-        waves = 1 if role is Role.WGRAD else _WAVES
-        blocks = waves * self.resident * self.device.cores // self.walks_per_tile
+        # Many short blocks end together best, but each has its set-up and its partial sums.
+        wave = self.resident * self.device.cores
+        threads = wave * self.lanes.threads / self.walks_per_tile
+        turns = self.tiles * self.lanes.channels / self.vector / threads
+        waves = int(turns * self._turn_instructions / (25 * self.block_instructions))
+        blocks = max(1, min(waves, _MOST_WAVES)) * wave // self.walks_per_tile
         return self.lanes.parts(self.tiles, blocks, self.tile * self.has_sums)
 
     @property
@@ -209,13 +229,13 @@ class StencilPlan(GpuPlan[P]):
 
     @functools.cached_property
     def work(self) -> KernelWork:
-        work, lanes, (walk, rest) = self.thread_work, self.lanes, self._instructions
+        lanes = self.lanes
         blocks = self.parts * lanes.channel_tiles * self.walks_per_tile
-        walks = self._looped_taps * work.repeats
         turns = -(-self.tiles // (self.parts * lanes.rows))
-        each = turns * (walks / self.walks_per_tile * walk + rest) + self.block_instructions
+        each = turns * self._turn_instructions + self.block_instructions
         # What neighbouring tiles load again comes from the caches, and brings no new bytes.
-        fresh = self.bytes_moved / (self.tiles * lanes.channels / self.vector) / max(1, walks)
+        fresh = self.bytes_moved / (self.tiles * lanes.channels / self.vector)
+        fresh *= self._tap_unroll / max(1, self._walks)
         threads = -(-lanes.threads // self.device.wave_size) * self.device.wave_size
         instructions = blocks * threads * each
         return KernelWork(
@@ -235,7 +255,7 @@ class StencilPlan(GpuPlan[P]):
         return {
             **{name: axis.constants(stride) for name, axis, stride in axes},
             **self.lanes.constants(self.parts),
-            "kTapUnroll": 4 if self.span * self.thread_work.repeats == 1 else 1,
+            "kTapUnroll": self._tap_unroll,
         }
 
 
