@@ -2,15 +2,17 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxdnn.engines.choice import UnsupportedError
 from jaxdnn.fusion.api import fuse
 from jaxdnn.fusion.explain import explain
 from jaxdnn.fusion.report import Explanation
+from jaxdnn.graph.errors import GraphNotSupportedError
 from jaxdnn.graph.nodes import Node
 from jaxdnn.graph.nodes.base import Options, Values
 from jaxdnn.graph.signature import Signature
@@ -27,9 +29,14 @@ class Executable:
         self._nodes = [node.with_tensors(twins) for node in nodes]
         self._options = options
         self.signature = Signature(self._nodes, list(twins.values()))
+        self.input_uids = tuple(tensor.uid for tensor in self.signature.inputs)
+        self.output_uids = tuple(tensor.uid for tensor in self.signature.outputs)
         self._function = jax.jit(fuse(self._trace, engine=options.engine))
 
     def _trace(self, *arguments: Any) -> tuple[jax.Array, ...]:
+        # `jit` traces again for any other shape or type, so a run pays nothing for these checks.
+        self.signature.check_shapes(arguments)
+        self.signature.check_types(arguments)
         values = Values()
         for tensor, array in zip(self.signature.inputs, arguments, strict=True):
             dtype = jax.dtypes.canonicalize_dtype(tensor.dtype)
@@ -38,11 +45,15 @@ class Executable:
             node.lower(values, self._options)
         return tuple(values[tensor] for tensor in self.signature.outputs)
 
-    def __call__(self, pack: Mapping[Any, Any]) -> dict[int, jax.Array]:
-        arguments = self.signature.arguments(pack)
-        self.signature.check_types(arguments)
-        results = zip(self.signature.outputs, self._function(*arguments), strict=True)
-        return {tensor.uid: array for tensor, array in results}
+    def run(self, keys: tuple[Any, ...], arrays: Sequence[Any]) -> tuple[jax.Array, ...]:
+        arguments = self.signature.arguments(keys, arrays)
+        try:
+            return self._function(*arguments)
+        except UnsupportedError as error:
+            raise GraphNotSupportedError(str(error)) from error
+        except TypeError:
+            self.signature.check_shapes(arguments)  # names a thing that `jit` would not trace
+            raise
 
     def explain(self, arch: str | None = None) -> Explanation:
         arguments = (

@@ -1,12 +1,12 @@
 """A graph's life cycle: validate, build, execute, store."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 
-from jaxdnn.engines.choice import UnsupportedError
 from jaxdnn.engines.device import default_device
 from jaxdnn.fusion.report import Explanation
 from jaxdnn.graph import engines, validation
@@ -18,8 +18,8 @@ from jaxdnn.graph.formats.schema import Record
 from jaxdnn.graph.nodes import Node
 from jaxdnn.graph.nodes.base import Options
 from jaxdnn.graph.operations import Operations
-from jaxdnn.graph.settings import as_int64
-from jaxdnn.graph.signature import inputs_of, outputs_of
+from jaxdnn.graph.settings import as_int64, changes
+from jaxdnn.graph.signature import inputs_of, outputs_of, split_pack
 from jaxdnn.graph.tensor import TensorAttributes
 
 Modes = Sequence[HeuristicMode]
@@ -31,6 +31,7 @@ class _Build:
 
     tensors: list[TensorAttributes]
     revision: int = 0
+    checked_at: object = None
     engine: str | None = None
     plan: Executable | None = None
     is_complete: bool = False
@@ -220,12 +221,20 @@ class Graph(Operations):
     def _revision(self, build: _Build) -> int:
         return sum(each.revision for each in (self, *self._nodes, *build.tensors))
 
+    def _is_current(self, build: _Build) -> bool:
+        """Every run asks, so the graph is only looked through if anything anywhere has changed."""
+        if build.checked_at is not (latest := changes.latest):
+            if build.revision != self._revision(build):
+                return False
+            build.checked_at = latest
+        return True
+
     def _built(self) -> _Build:
         if self._build is None:
             raise GraphError(
                 f"{self._label} is not built: call build() or build_operation_graph()."
             )
-        if self._build.revision != self._revision(self._build):
+        if not self._is_current(self._build):
             raise GraphError(f"{self._label} has changed since it was built: call build() again.")
         return self._build
 
@@ -248,9 +257,16 @@ class Graph(Operations):
         """There is one cost model, so every mode ranks alike."""
         for mode in [modes] if isinstance(modes, HeuristicMode) else modes:
             as_member(HeuristicMode, mode)
-        self._built()
+        build, device = self._built(), default_device()
         engines.check_runnable(self._nodes)
-        return engines.rank(self._nodes, default_device(), self._options(None))
+        ranking = engines.rank(self._nodes, device, self._options(None))
+        if device.is_gpu and self.get_workspace_limit() is not None and not ranking.refusal:
+            # Sums need workspace too, and only the fuser knows how much.
+            trial = Executable(self._nodes, build.tensors, self._options("deterministic"))
+            if any(row.may_vary for row in trial.explain().left_to_xla):
+                reason = f"its sums need more than {self.get_workspace_limit()} bytes of workspace"
+                return engines.Ranking(["xla"], reason)
+        return ranking
 
     def _options(self, engine: str | None) -> Options:
         if (limit := self.get_workspace_limit()) is not None:
@@ -263,8 +279,8 @@ class Graph(Operations):
         build.plan, build.is_complete = None, False
         if engine not in (None, *ranking.engines):
             raise GraphNotSupportedError(
-                f"The {engine} engine cannot run this graph, and no other runs in its place. "
-                f"{ranking.refusal}."
+                f"The {engine} engine cannot run this graph: {ranking.refusal}. "
+                "Clear the preference to let XLA run it."
             )
         if not self.outputs:
             last = self._nodes[-1].outputs[0].label
@@ -279,28 +295,21 @@ class Graph(Operations):
         self, variant_pack: Mapping[Any, Any], workspace: Any = None
     ) -> dict[int, jax.Array]:
         """The pack's keys are tensors, uids or names. Returns each output's array by uid."""
-        try:
-            return self._executable()(variant_pack)
-        except UnsupportedError as error:
-            raise GraphNotSupportedError(str(error)) from error
+        plan = self._executable()
+        return dict(zip(plan.output_uids, plan.run(*split_pack(variant_pack)), strict=True))
 
     def __call__(self, /, *arrays: Any, **named_arrays: Any) -> Any:
         """Builds if need be, and runs. Gives one output bare, and several in the nodes' order."""
         build = self._build
-        if build and build.plan and build.revision == self._revision(build):
-            build.is_complete = True
-        else:
-            self.build()
-        pack: dict[Any, Any] = dict(named_arrays)
-        if arrays:
-            inputs = self._executable().signature.inputs
-            if len(arrays) > len(inputs):
-                raise GraphError(
-                    f"{self._label} has {len(inputs)} inputs, and was given {len(arrays)} arrays.",
-                    ErrorCode.INVALID_VARIANT_PACK,
-                )
-            pack |= {tensor.uid: array for tensor, array in zip(inputs, arrays, strict=False)}
-        outputs = tuple(self.execute(pack).values())
+        plan = build.plan if build and self._is_current(build) else None
+        plan = plan or self.build()._executable()
+        if len(arrays) > len(plan.input_uids):
+            raise GraphError(
+                f"{self._label} has {len(plan.input_uids)} inputs, and got {len(arrays)} arrays.",
+                ErrorCode.INVALID_VARIANT_PACK,
+            )
+        keys = (*plan.input_uids[: len(arrays)], *named_arrays)
+        outputs = plan.run(keys, (*arrays, *named_arrays.values()))
         return outputs[0] if len(outputs) == 1 else outputs
 
     # Storing
@@ -337,6 +346,13 @@ class Graph(Operations):
 
     to_binary = serialize
     from_binary = deserialize
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle has the graph and not its plan."""
+        return vars(self) | {"_build": None}
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
 
     def __repr__(self) -> str:
         nodes = "".join(f"\n  {node!r}" for node in self._nodes)

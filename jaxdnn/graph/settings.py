@@ -1,11 +1,15 @@
 """The base of tensors, nodes and graphs, and checks of the values that their setters take."""
 
+import types
 from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
 
 from jaxdnn.graph.errors import GraphError
+
+# Any setter, anywhere, puts a new token here.
+changes = types.SimpleNamespace(latest=object())
 
 
 class Settings:
@@ -31,6 +35,7 @@ class Settings:
         for key in values:
             self._inferred.pop(key, None)
         self.revision += 1
+        changes.latest = object()
         return self
 
     def fill(self, key: str, value: Any) -> None:

@@ -1,5 +1,6 @@
 """A graph's inputs and outputs, and the checks of a variant pack against them."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,13 @@ from jaxdnn.graph.tensor import TensorAttributes
 
 def _pack_error(message: str) -> GraphError:
     return GraphError(message, ErrorCode.INVALID_VARIANT_PACK)
+
+
+def split_pack(pack: Mapping[Any, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Its keys and its arrays."""
+    if not hasattr(pack, "keys"):
+        raise _pack_error(f"A variant pack maps tensors to arrays, got {type(pack).__name__}.")
+    return tuple(pack), tuple(pack.values())
 
 
 def inputs_of(nodes: Sequence[Node], tensors: Sequence[TensorAttributes]) -> list[TensorAttributes]:
@@ -31,7 +39,7 @@ class Signature:
     def __init__(self, nodes: Sequence[Node], tensors: Sequence[TensorAttributes]) -> None:
         self._readers = {tensor: node for node in reversed(nodes) for tensor in node.inputs}
         self.inputs, self.outputs = inputs_of(nodes, tensors), outputs_of(nodes)
-        self._shapes = {tensor: tensor.shape for tensor in self.inputs}
+        self._places = functools.lru_cache(maxsize=64)(self._find_places)
         self._by_key: dict[int | str, list[TensorAttributes]] = {}
         for tensor in tensors:
             for key in (tensor.uid, tensor.name):
@@ -50,7 +58,7 @@ class Signature:
         else:
             raise _pack_error(f"A variant pack's keys are tensors, uids or names, got {key!r}.")
         if len(found) > 1:
-            found = [tensor for tensor in found if tensor in self._shapes] or found
+            found = [tensor for tensor in found if tensor in self.inputs] or found
         if len(found) > 1:
             uids = [tensor.uid for tensor in found]
             raise _pack_error(f'Several tensors are named "{key}": use their uids, {uids}.')
@@ -60,12 +68,10 @@ class Signature:
             raise _pack_error(f"The graph has no tensor {label}. Its inputs are {inputs}.")
         return found[0]
 
-    def arguments(self, pack: Mapping[Any, Any]) -> list[Any]:
-        """An array for each input. Entries for outputs, which hipDNN's packs have, are ignored."""
-        if not isinstance(pack, Mapping):
-            raise _pack_error(f"A variant pack maps tensors to arrays, got {type(pack).__name__}.")
-        given = {}
-        for key, array in pack.items():
+    def _find_places(self, keys: tuple[Any, ...]) -> list[int | None]:
+        """Each input's place among the keys. Outputs, which hipDNN's packs have, are ignored."""
+        places = {}
+        for place, key in enumerate(keys):
             tensor = self.find(key)
             if tensor.is_virtual:
                 raise _pack_error(f"Tensor {tensor.label} is virtual, so it takes no array.")
@@ -74,36 +80,37 @@ class Signature:
                     f"Tensor {tensor.label} holds the constant {tensor.value}, so it takes no "
                     "array. set_is_pass_by_value(True) lets execute() replace the value."
                 )
-            if tensor in given:
+            if tensor in places:
                 raise _pack_error(f"The variant pack has two entries for tensor {tensor.label}.")
-            given[tensor] = array
-        return [self._checked(tensor, given.get(tensor, tensor.value)) for tensor in self.inputs]
+            places[tensor] = place
+        return list(map(places.get, self.inputs))
 
-    def _checked(self, tensor: TensorAttributes, array: Any) -> Any:
-        if array is None:
-            raise self._error(tensor, "has no array in the variant pack.")
-        shape = self._shapes[tensor]
-        if not isinstance(array, jax.Array | np.ndarray | np.generic | int | float):
-            raise self._error(tensor, f"takes a JAX or NumPy array, got {type(array).__name__}.")
-        given = np.shape(array)
-        if given != shape and without_ones(given) != without_ones(shape):
-            raise self._error(
-                tensor,
-                f"takes an array of shape {shape}, got {given}. The array comes in memory order: "
-                f"dim {tensor.dim}, sorted by stride {tensor.stride}.",
-            )
-        return array
+    def arguments(self, keys: tuple[Any, ...], arrays: Sequence[Any]) -> list[Any]:
+        """What was given for each input, unchecked: or its default, or None."""
+        places = self._places(keys)
+        return [self.inputs[i].value if at is None else arrays[at] for i, at in enumerate(places)]
 
-    def check_types(self, arguments: Sequence[Any]) -> None:
+    def check_shapes(self, arguments: Sequence[Any]) -> None:
+        for tensor, array in zip(self.inputs, arguments, strict=True):
+            if array is None:
+                raise self._error(tensor, "has no array in the variant pack.")
+            if not isinstance(array, jax.Array | np.ndarray | np.generic | int | float):
+                got = type(array).__name__
+                raise self._error(tensor, f"takes a JAX or NumPy array, got {got}.")
+            if without_ones(np.shape(array)) != without_ones(tensor.shape):
+                raise self._error(
+                    tensor,
+                    f"takes an array of shape {tensor.shape}, got {np.shape(array)}. The array "
+                    f"comes in memory order: dim {tensor.dim}, sorted by stride {tensor.stride}.",
+                )
+
+    def check_types(self, arguments: Sequence[jax.Array]) -> None:
         """Scalars are converted. Other arrays are not, since that would hide a costly slip."""
         for tensor, array in zip(self.inputs, arguments, strict=True):
-            dtype = getattr(array, "dtype", None)
-            if dtype is None or dtype == tensor.dtype or tensor.get_is_pass_by_value():
-                continue
-            if jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != tensor.dtype:
-                raise self._error(tensor, f"takes {tensor.dtype.name}, got an array of {dtype}.")
+            is_number = tensor.get_is_pass_by_value() or (array.weak_type and array.size == 1)
+            if array.dtype != tensor.dtype and not is_number:
+                raise self._error(tensor, f"takes {tensor.dtype}, got an array of {array.dtype}.")
 
     def _error(self, tensor: TensorAttributes, problem: str) -> GraphError:
-        return _pack_error(
-            f"Tensor {tensor.label}, read by {self._readers[tensor].label}, {problem}"
-        )
+        reader = self._readers[tensor].label
+        return _pack_error(f"Tensor {tensor.label}, read by {reader}, {problem}")

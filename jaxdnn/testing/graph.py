@@ -12,7 +12,7 @@ from jaxdnn.graph.graph import Graph
 from jaxdnn.graph.nodes import Node, PointwiseAttributes
 from jaxdnn.graph.nodes.batchnorm import DEFAULT_EPSILON
 from jaxdnn.graph.nodes.conv import ConvAttributes
-from jaxdnn.graph.signature import Signature
+from jaxdnn.graph.signature import Signature, split_pack
 from jaxdnn.testing.conv import conv_reference
 
 Arrays = dict[str, np.ndarray]  # by port, with axes in the order of `dim`
@@ -23,7 +23,9 @@ def graph_reference(graph: Graph, variant_pack: Mapping[Any, Any]) -> dict[int, 
     """What `graph.execute(variant_pack)` should give. The graph need not be built."""
     signature = Signature(graph.validate().assign_uids().nodes, graph.tensors)
     given = {tensor: tensor.get("value") for tensor in graph.tensors if tensor.value is not None}
-    given |= zip(signature.inputs, signature.arguments(variant_pack), strict=True)
+    arguments = signature.arguments(*split_pack(variant_pack))
+    signature.check_shapes(arguments)
+    given |= zip(signature.inputs, arguments, strict=True)
     values = {
         tensor: np.asarray(array, np.float64)
         .reshape(tensor.shape)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 from jaxdnn import BatchnormAttributes, BatchnormBackwardAttributes, ErrorCode, Graph
 from jaxdnn import TensorAttributes as Tensor
@@ -12,6 +13,7 @@ from tests.conformance.graphs import (
     BFLOAT16,
     FLOAT,
     HALF,
+    assert_close,
     assert_match_reference,
     channel_tensors,
     refused,
@@ -81,6 +83,17 @@ def test_backward_is_the_gradient_of_training():
     expected = jax.vjp(lambda *a: forward(*a, *running)[0], x, scale, bias)[1](dy)
     for got, wanted in zip(adjoint(dy, x, scale), expected, strict=True):
         assert relative_error(got.reshape(wanted.shape), wanted) < 3e-6
+
+
+@pytest.mark.skipif(len(jax.devices("cpu")) < 2, reason="needs two CPU devices")
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_statistics_cover_a_sharded_batch(axis_type):
+    g = training([4, 3, 5], "NLC").build()
+    pack, x = random_variant_pack(g), g.inputs[0].uid
+    mesh = jax.make_mesh((2,), ("batch",), (axis_type,), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh):
+        outputs = g.execute(pack | {x: jax.device_put(pack[x], jax.P("batch"))})
+    assert_close(g, pack, outputs)
 
 
 def test_inference_then_relu_backward_then_backward():

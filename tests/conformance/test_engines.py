@@ -11,7 +11,13 @@ import jaxdnn
 from jaxdnn import DataType, ErrorCode, engine_id, engine_name
 from jaxdnn.engines.device import H100, Device
 from jaxdnn.testing import graph_reference, random_variant_pack, relative_error
-from tests.conformance.graphs import assert_close, conv_bias_relu, conv_graph, refused
+from tests.conformance.graphs import (
+    assert_close,
+    channel_tensors,
+    conv_bias_relu,
+    conv_graph,
+    refused,
+)
 
 UNSUPPORTED = ErrorCode.GRAPH_NOT_SUPPORTED
 
@@ -104,6 +110,17 @@ def test_the_workspace_limit_holds():
         assert runs_our_kernels(g) == ("native" in ranked(g))
     pack = random_variant_pack(g.build())
     assert_close(g, pack, g.execute(pack))
+
+
+def test_a_limit_that_would_leave_sums_to_xla_rules_our_engines_out():
+    g = jaxdnn.Graph(io_data_type=DataType.HALF, preferred_engine="deterministic")
+    x = g.tensor([8, 16, 8, 8], layout="NHWC")
+    g.batchnorm(x, *channel_tensors(g, x, "scale", "bias"))[0].set_output(True)
+    with mock.patch("jaxdnn.engines.device.local_device", lambda platform: H100):
+        assert "deterministic" in ranked(g.set_workspace_limit(2**20))
+        assert ranked(g.set_workspace_limit(0)) == ["xla"]
+        with refused("deterministic", "workspace", code=UNSUPPORTED):
+            g.build()
 
 
 def test_the_workspace_limit_is_a_knob():

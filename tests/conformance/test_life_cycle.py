@@ -1,6 +1,8 @@
 """Validating, building and running a graph, and using it as a JAX function."""
 
+import copy
 import json
+import pickle
 import re
 from pathlib import Path
 
@@ -115,6 +117,7 @@ def test_keys_are_tensors_uids_or_names(graph, arrays):
         (lambda a: {"x": a["x"].transpose(0, 3, 1, 2)}, ['"x"', "(2, 6, 6, 8)", "memory order"]),
         (lambda a: {"b": a["b"].astype("f2")}, ['"b"', "float32", "float16"]),
         (lambda a: {"b": [0.0] * 16}, ['"b"', "list"]),
+        (lambda a: {"b": "zeros"}, ['"b"', "str"]),
         (lambda a: {"bias": a["b"]}, ["no tensor 'bias'", '"b"']),
         (lambda a: {"stem::Y": a["x"]}, ["virtual"]),
         (lambda a: {0: a["x"]}, ["two entries"]),
@@ -141,6 +144,14 @@ def test_runtime_scalars_come_with_the_pack_and_constants_do_not():
     assert (g(x=3.0), g(x=3.0, gain=10)) == (7, 31)
     with refused('"one"', "constant", code=BAD_PACK):
         g(x=3.0, one=5.0)
+
+
+@pytest.mark.parametrize("make", [copy.copy, lambda g: pickle.loads(pickle.dumps(g))])
+def test_a_copy_of_a_built_graph_stands_alone(graph, make):
+    twin = make(graph)
+    assert twin.build().to_json() == graph.to_json()
+    twin.neg(twin.outputs[0].set_name("z"))
+    assert (len(graph.check_support().nodes), graph.outputs[0].name) == (3, "y")
 
 
 def edited(change):

@@ -319,7 +319,7 @@ def test_damage_raises_nothing_but_graph_errors():
         damaged = bytearray(data)
         damaged[generator.randrange(len(data))] = generator.randrange(256)
         try:
-            Graph.deserialize(damaged).build().to_json()
+            Graph.deserialize(damaged).set_workspace_limit(None).build().to_json()
         except GraphError:
             refusals += 1
     assert refusals > 50

@@ -19,9 +19,11 @@ Function = Callable[..., jax.Array]
 
 
 def _relu(node: "PointwiseAttributes", x: jax.Array) -> jax.Array:
-    """Selects, not max and min, so that the slope at each edge is hipDNN's: the left-hand one."""
+    """The slope at each edge is hipDNN's, the left-hand one, which `jnp.clip` would not give."""
     low, high = node.number("relu_lower_clip", 0), node.get("relu_upper_clip")
     slope = node.get("relu_lower_clip_slope")
+    if not (low or slope) and high is None:
+        return jax.nn.relu(x)
     above = x if high is None else jnp.where(x > high, high, x)
     return jnp.where(x <= low, low + slope * (x - low) if slope else low, above)
 
