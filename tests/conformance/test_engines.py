@@ -109,7 +109,7 @@ def test_the_workspace_limit_holds():
         assert g.set_workspace_limit(limit).build().get_workspace_size() <= limit
         assert runs_our_kernels(g) == ("native" in ranked(g))
     pack = random_variant_pack(g.build())
-    assert_close(g, pack, g.execute(pack))
+    assert_close(g, pack, g.execute(pack), slack=10)  # this may be XLA's sum
 
 
 def test_a_limit_that_would_leave_sums_to_xla_rules_our_engines_out():

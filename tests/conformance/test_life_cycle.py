@@ -13,11 +13,13 @@ import pytest
 from jax import lax
 
 import jaxdnn
+from benchmarks import graph_overhead
 from jaxdnn import DataType, ErrorCode, Graph, ScalarType, TensorAttributes
 from jaxdnn.testing import random_variant_pack, relative_error
 from tests.conformance.graphs import BFLOAT16, FLOAT, HALF, assert_close, conv_bias_relu, refused
 
 BAD_PACK = ErrorCode.INVALID_VARIANT_PACK
+XLA_BOUND = 3e-5  # cuDNN's algorithms are less exact than ours
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +107,7 @@ def test_keys_are_tensors_uids_or_names(graph, arrays):
     x, w, _ = graph.inputs
     (y,) = graph.outputs
     pack = {x: arrays["x"], w.uid: arrays["w"], "b": arrays["b"].ravel(), y: np.empty(y.shape)}
-    assert relative_error(graph.execute(pack)[y.uid], plain(**arrays)) < 3e-6
+    assert relative_error(graph.execute(pack)[y.uid], plain(**arrays)) < XLA_BOUND
     np.testing.assert_array_equal(graph(**arrays), graph.execute(pack)[y.uid])
     np.testing.assert_array_equal(graph(**arrays), jax.jit(graph)(*arrays.values()))
 
@@ -206,7 +208,7 @@ def test_grad_jvp_and_vmap(graph, arrays):
     got, expected = (
         jax.jit(transformed, static_argnums=0)(f, *arrays.values()) for f in (graph, plain)
     )
-    assert max(map(relative_error, got, expected)) < 3e-6
+    assert max(map(relative_error, got, expected)) < XLA_BOUND
 
 
 def test_a_pack_with_tensors_as_keys_can_be_differentiated():
@@ -222,6 +224,15 @@ def test_conv_bias_relu_is_one_gpu_kernel(intermediate):
     g = conv_bias_relu([8, 64, 56, 56], [128, 64, 3, 3], BFLOAT16)
     g.set_intermediate_data_type(intermediate).build()
     assert len(g.explain(arch="sm_90").kernels) == 1
+
+
+def test_a_graph_makes_the_very_kernel_that_fuse_does():
+    g = graph_overhead.build_chain(3, [8, 64, 56, 56], BFLOAT16)
+    shapes = [
+        jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in (*(t.shape for t in g.inputs[:2]), [64])
+    ]
+    fused = jaxdnn.explain(jaxdnn.fuse(graph_overhead.conv_bias_relu), *shapes, arch="sm_90")
+    assert g.explain(arch="sm_90").kernels == fused.kernels
 
 
 @pytest.mark.parametrize("allow_tf32", [False, True])

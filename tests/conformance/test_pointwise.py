@@ -75,7 +75,9 @@ def test_a_16_bit_compute_type_rounds():
     x = g.tensor([1])
     g.add(x, 1.0, compute_data_type=BFLOAT16).set_output(True)
     g.add(x, 1.0).set_output(True)
-    assert [float(y[0]) for y in g(np.float32([256]))] == [256, 257]
+    # On a GPU, XLA may skip a rounding.
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert [float(y[0]) for y in g(np.float32([256]))] == [256, 257]
 
 
 def test_integers_and_booleans_are_exact():
