@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -55,7 +56,7 @@ class Conv:
     # w is (K / groups, C) and not (K, C / groups), as a grouped transposed convolution has it.
     groups_on_w_input: bool = False
 
-    @property
+    @functools.cached_property
     def out_size(self) -> tuple[int, ...]:
         axes = zip(
             self.in_size, self.filter_size, self.stride, self.dilation, self.padding, strict=True
@@ -77,15 +78,15 @@ class Conv:
     def taps(self) -> int:
         return math.prod(self.filter_size)
 
-    @property
+    @functools.cached_property
     def x(self) -> Activation:
         return Activation(self.batch, self.in_channels, self.in_size, self.x_axes)
 
-    @property
+    @functools.cached_property
     def y(self) -> Activation:
         return Activation(self.batch, self.out_channels, self.out_size, self.y_axes)
 
-    @property
+    @functools.cached_property
     def w_shape(self) -> tuple[int, ...]:
         if self.groups_on_w_input:
             channels = (self.group_out_channels, self.in_channels)
@@ -143,7 +144,7 @@ class ConvProblem:
         """The other activation: the result of fprop and dgrad, and wgrad's second operand."""
         return self.conv.y if self.role is Role.FPROP else self.conv.x
 
-    @property
+    @functools.cached_property
     def bytes_moved(self) -> int:
         """With each input read once and each output written once."""
         conv = self.conv

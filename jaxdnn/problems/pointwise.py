@@ -26,6 +26,11 @@ class Varies(enum.Flag):
         size = tensor.size if Varies.PIXEL in self else (1,) * len(tensor.size)
         return arrange((batch, channels, *size), tensor.axes)
 
+    def elements(self, tensor: Activation) -> int:
+        if self is Varies.FULLY:
+            return tensor.elements
+        return tensor.channels if self is Varies.CHANNEL else math.prod(self.shape(tensor))
+
 
 class Input(NamedTuple):
     dtype: np.dtype
@@ -74,7 +79,7 @@ class Program:
         return Program((), (Op("anchor"),), (Output(0, dtype),))
 
     def bytes_read(self, tensor: Activation) -> int:
-        return sum(math.prod(i.varies.shape(tensor)) * i.dtype.itemsize for i in self.inputs)
+        return sum(i.varies.elements(tensor) * i.dtype.itemsize for i in self.inputs)
 
     def bytes_written(self, tensor: Activation) -> int:
         return tensor.elements * sum(output.dtype.itemsize for output in self.outputs)
