@@ -17,6 +17,7 @@ from tests.programs import (
     DEVICE,
     F16,
     F32,
+    ON_GPU,
     assert_results,
     draw,
     draw_inputs,
@@ -83,7 +84,7 @@ def cases():
                 if problem in WIDE:
                     if solver.name == "portable_direct":
                         continue
-                    marks = pytest.mark.skipif(DEVICE.cores < 8, reason="too large to emulate")
+                    marks = pytest.mark.skipif(not ON_GPU, reason="too large to emulate")
                 yield pytest.param(
                     solver, problem, id=f"{solver.name}-{problem.label}", marks=marks
                 )

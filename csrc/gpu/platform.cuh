@@ -4,6 +4,13 @@
 
 #define DEVICE __device__ __forceinline__
 
+// To HIP a second argument would count waves on a SIMD, and not blocks on a core.
+#if defined(__CUDA_ARCH__)
+#define KERNEL_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
+#else
+#define KERNEL_BOUNDS(threads, blocks) __launch_bounds__(threads)
+#endif
+
 // The host emulator defines this, to catch accesses that are misaligned or out of bounds.
 #ifndef CHECK_ACCESS
 #define CHECK_ACCESS(address, bytes)

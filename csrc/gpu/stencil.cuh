@@ -118,7 +118,7 @@ DEVICE void gather_windows(const Buffers& buffers, const Lane<Config>& lane) {
 
       typename Window::State states[kTile];
       const int taps = Geometry::tap_count(phase);
-#pragma unroll(Config::kTapUnroll)
+#pragma unroll Config::kTapUnroll
       for (int number = 0; number < taps; ++number) {
         const auto tap = Geometry::tap(phase, number);
         window.add(states, Geometry::source(position, tap), tap);

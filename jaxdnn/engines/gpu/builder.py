@@ -148,7 +148,7 @@ class CallBuilder:
             arguments += ", maps.at"
         self._struct(config, members)
         self._definitions.append(
-            f'extern "C" __global__ void __launch_bounds__({threads}, {blocks_per_core})\n'
+            f'extern "C" __global__ void KERNEL_BOUNDS({threads}, {blocks_per_core})\n'
             f"{kernel}({parameters}) {{ {function}<{config}>({arguments}); }}"
         )
         self._headers.append(header)

@@ -48,7 +48,8 @@ def anchor_type(epilogue: Program | None, dtype: np.dtype) -> np.dtype:
 
 
 def program_refusal(*programs: Program | None) -> str | None:
-    dtypes = [each.dtype for p in programs if p for each in (*p.inputs, *p.outputs)]
+    dtypes = [each.dtype for program in programs if program for each in program.inputs]
+    dtypes += [each.dtype for program in programs if program for each in program.outputs]
     return dtype_refusal(*(dtype for dtype in dtypes if dtype != np.bool_))
 
 
@@ -76,7 +77,8 @@ def footprint(program: Program, vector: int) -> Footprint:
     for each in program.inputs:
         count = vector if Varies.CHANNEL in each.varies else 1
         if each.varies & (Varies.SAMPLE | Varies.PIXEL):
-            loaded += -(-count * each.dtype.itemsize // 4)
+            # A broadcast input also has an address of its own.
+            loaded += -(-count * each.dtype.itemsize // 4) + (each.varies != Varies.FULLY)
             loaded_bytes += count * each.dtype.itemsize
             per_element += each.dtype != FLOAT32
             accesses += 1
