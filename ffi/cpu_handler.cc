@@ -1,43 +1,20 @@
 #include "ffi/cpu_handler.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
-#include <cstddef>
-#include <cstring>
 #include <memory>
 #include <stdexcept>
 #include <string>
+
+#include "ffi/cpu_plan.h"
 
 namespace jaxdnn {
 namespace {
 
 namespace ffi = xla::ffi;
 using cpu::Index;
-
-// A plan is a flat array of integers: the structs field by field, each list after its length.
-cpu::Plan read_plan(ffi::Span<const int64_t> words) {
-  size_t position = 0;
-  const auto take = [&](size_t count) {
-    if (count > words.size() - position) throw std::runtime_error("the call's plan is cut short");
-    position += count;
-    return words.begin() + position - count;
-  };
-  const auto copy = [&](void* to, size_t bytes) {
-    std::memcpy(to, take(bytes / sizeof(Index)), bytes);
-  };
-  cpu::Plan plan;
-  copy(&plan, offsetof(cpu::Plan, axes));
-  for (cpu::Axis& axis : plan.axes) {
-    copy(&axis, offsetof(cpu::Axis, segments));
-    for (cpu::List* list :
-         {&axis.segments, &axis.phase_starts, &axis.tap_floats, &axis.tap_weights}) {
-      list->size = *take(1);
-      list->values = take(list->size);
-    }
-  }
-  if (position != words.size()) throw std::runtime_error("the call's plan is too long");
-  return plan;
-}
 
 const cpu::InstructionSet& instruction_set_named(std::string_view name) {
   for (const cpu::InstructionSet* each : host_instruction_sets()) {
@@ -70,6 +47,18 @@ struct Job {
   }
 };
 
+// XLA maps large buffers afresh for each run, and faulting them in a small page at a time can take
+// longer than the convolution. This is only a hint, so its failure does not matter.
+void ask_for_huge_pages([[maybe_unused]] const ffi::AnyBuffer& buffer) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const auto address = reinterpret_cast<uintptr_t>(buffer.untyped_data());
+  const uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t end = (address + buffer.size_bytes()) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
 // `sizes` has the planned bytes of each operand and of the result.
 cpu::Worker checked_buffers(ffi::RemainingArgs operands, const ffi::AnyBuffer& result,
                             ffi::Span<const int64_t> sizes) {
@@ -97,12 +86,13 @@ ffi::Future execute(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                     std::string_view instruction_set, ffi::Span<const int64_t> words,
                     ffi::Span<const int64_t> sizes, int64_t workers) try {
   const cpu::InstructionSet& kernels = instruction_set_named(instruction_set);
-  const cpu::Plan plan = read_plan(words);
+  const cpu::Plan plan = read_cpu_plan(words.begin(), words.size());
   cpu::Worker worker = checked_buffers(operands, *result, sizes);
   if (workers < 1 || static_cast<Index>(scratch->size_bytes()) != workers * plan.scratch.bytes) {
     throw std::runtime_error("the call's workspace is not of the planned size");
   }
   worker.scratch = static_cast<char*>(scratch->untyped_data());
+  ask_for_huge_pages(*result);
 
   const std::shared_ptr<Job> job(new Job{kernels, plan, worker, kernels.count_tasks(plan)});
   ffi::Future future(job->done);

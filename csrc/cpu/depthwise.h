@@ -24,6 +24,7 @@ struct Strip {
   const float* source;
   Index first;      // the offset in each line of the strip's first sample, which may be padding
   uint32_t inside;  // a bit for each sample that is not padding
+  Index newest[2];  // the lines that no earlier line of the target has read
   const Line* lines;
   Index line_count;
   float* taps;
@@ -36,9 +37,16 @@ template <bool kWgrad, int kTaps, int kStep, int kWidth>
 void slide(const Strip& shared) {
   constexpr int kSamples = (kWidth - 1) * kStep + kTaps;
   const Strip strip = shared;
+  const float* later = strip.source + strip.first + 2 * kWidth * kStep * strip.channels;
   float* block = strip.taps;
   for (Index next = 0; next < strip.channels; next += kLanes, block += strip.block_step) {
     const Index channel = min(next, strip.channels - kLanes);
+    // The strip's strided accesses defeat the hardware's prefetcher, so each vector fetches its
+    // share of what comes two strips later.
+    for (int i = 0; i < kStep; ++i) {
+      prefetch<kWidth * kStep * kLanes>(later + strip.newest[i] + next * kWidth * kStep);
+    }
+    prefetch<kWidth * kLanes>(strip.target + 2 * kWidth * strip.target_step + next * kWidth);
     Vector pixels[kWidth];
     JAXDNN_UNROLL
     for (int i = 0; i < kWidth; ++i) {
@@ -180,6 +188,9 @@ void slide_tile(const Plan& plan, const Worker& worker, const Tile& tile, float*
       for (Index h = rows.first; h < rows.first + rows.count; ++h) {
         const Index line = (n * plan.axes[1].target_size + d) * plan.axes[2].target_size + h;
         strip.line_count = list_lines<kWgrad>(plan, n, d, h, lines);
+        for (Index i = 0; i < min(2, strip.line_count); ++i) {
+          strip.newest[i] = lines[strip.line_count - 1 - i].source;
+        }
         strip.target = target + line * width.target_size * strip.channels;
         for (Index phase = 0; phase < width.phase_starts.size - 1; ++phase) {
           slide_line<kWgrad>(plan, strip, tile.along[kLastAxis], phase);

@@ -17,18 +17,25 @@ Index count_gather_tasks(const Plan& plan) {
 }
 
 // `product` has its rows, terms and output for the first of `units`, whose packed panels have
-// `terms` terms. It uses those from `term` on.
+// `terms` terms. It uses those from `term` on. Chunks come outermost, so that their part of the
+// source stays in the cache from one panel to the next.
 JAXDNN_INLINE void multiply_panels(const Plan& plan, const Multiplier& multiply,
                                    const Product& product, Index units, const float* packed,
                                    Index term, Index terms) {
-  for (Index unit = 0; unit < units; unit += plan.blocking.panel) {
-    const Index panel = min(plan.blocking.panel, units - unit);
-    Product each = product;
-    each.b = packed + (unit * terms + term * panel) * kLanes;
-    each.b_step = panel * kLanes;
-    each.out += unit * kLanes;
-    multiply(each, panel);
-  }
+  Index done = 0;
+  do {
+    for (Index unit = 0; unit < units; unit += plan.blocking.panel) {
+      const Index panel = min(plan.blocking.panel, units - unit);
+      Product each = product;
+      each.terms += done;
+      each.term_count = min(plan.blocking.chunk, product.term_count - done);
+      each.b = packed + (unit * terms + (term + done) * panel) * kLanes;
+      each.b_step = panel * kLanes;
+      each.out += unit * kLanes;
+      each.adds |= done > 0;
+      multiply(each, panel);
+    }
+  } while ((done += plan.blocking.chunk) < product.term_count);
 }
 
 void multiply_streamed(const Plan& plan, const Worker& worker, const Multiplier& multiply,

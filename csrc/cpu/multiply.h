@@ -62,9 +62,9 @@ void multiply_rows(const Product& product, Index row, Index end) {
     JAXDNN_UNROLL
     for (int i = 0; i < kRows; ++i) {
       float* out = product.out + product.out_rows[row + i];
+      prefetch<kPanel * kLanes>(out + product.ahead);
       JAXDNN_UNROLL
       for (int j = 0; j < kPanel; ++j, out += kLanes) {
-        if (j * kLanes % 16 == 0) __builtin_prefetch(out + product.ahead, 1);
         store(out, product.adds ? load(out) + sums[i][j] : sums[i][j]);
       }
     }
@@ -86,34 +86,26 @@ RowKernel row_kernel(bool broadcast, Index rows, Index panel,
   return kTable[((panel - 1) * kMaxRows + rows - 1) * 2 + broadcast];
 }
 
-// Multiplies a fixed number of rows by panels of any width.
+// Multiplies a fixed number of rows by panels of any width. Callers pass one chunk of terms at a
+// time: each starts a running sum of its own, which bounds the rounding error, and its part of `b`
+// fits the first-level cache.
 class Multiplier {
  public:
   Multiplier(const Plan& plan, Index row_count)
       : broadcast_(plan.source.unit == Unit::kScalar),
         block_(plan.blocking.rows),
-        chunk_(plan.blocking.chunk),
         whole_(row_count - row_count % block_) {}
 
-  // Each chunk of terms starts a running sum of its own, which bounds the rounding error and keeps
-  // its part of `b` in the first-level cache.
-  JAXDNN_INLINE void operator()(Product& product, Index panel) const {
+  JAXDNN_INLINE void operator()(const Product& product, Index panel) const {
     constexpr auto kEntries = std::make_integer_sequence<int, 2 * kMaxRows * kMaxPanel>();
     const Index rest = product.row_count - whole_;
-    Index left = product.term_count;
-    do {
-      product.term_count = min(left, chunk_);
-      if (whole_) row_kernel(broadcast_, block_, panel, kEntries)(product, 0, whole_);
-      if (rest) row_kernel(broadcast_, rest, panel, kEntries)(product, whole_, product.row_count);
-      product.terms += product.term_count;
-      product.b += product.term_count * product.b_step;
-      product.adds = true;
-    } while (left -= product.term_count);
+    if (whole_) row_kernel(broadcast_, block_, panel, kEntries)(product, 0, whole_);
+    if (rest) row_kernel(broadcast_, rest, panel, kEntries)(product, whole_, product.row_count);
   }
 
  private:
   bool broadcast_;
-  Index block_, chunk_, whole_;
+  Index block_, whole_;
 };
 
 }  // namespace

@@ -106,7 +106,11 @@ JAXDNN_INLINE void for_each_line(const Plan& plan, const Tile& tile, const Phase
 }
 
 JAXDNN_INLINE void fill_steps(Index* table, Index count, Index first, Index step) {
-  for (Index i = 0; i < count; ++i) table[i] = first + i * step;
+  typedef Index Indices __attribute__((vector_size(4 * sizeof(Index)), aligned(sizeof(Index))));
+  Indices four = {first, first + step, first + 2 * step, first + 3 * step};
+  Index i = 0;
+  for (; i + 4 <= count; i += 4, four += 4 * step) *(Indices*)(table + i) = four;
+  for (; i < count; ++i) table[i] = first + i * step;
 }
 
 JAXDNN_INLINE Index staged_step(const Plan& plan) {

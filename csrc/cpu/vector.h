@@ -12,7 +12,7 @@
 namespace jaxdnn::cpu {
 namespace {
 
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) || defined(JAXDNN_EMULATE_AVX512)
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kRegisters = 16;
@@ -56,9 +56,15 @@ JAXDNN_INLINE void with_type(Type type, Body body) {
 
 JAXDNN_INLINE Vector splat(float value) { return value - Vector{}; }
 
+template <int kFloats>
+JAXDNN_INLINE void prefetch(const float* first) {
+  JAXDNN_UNROLL
+  for (int i = 0; i < kFloats; i += 16) __builtin_prefetch(first + i);
+}
+
 // Stops the compiler from loading a value again for each of its uses.
 JAXDNN_INLINE void keep_in_register([[maybe_unused]] Vector& value) {
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(JAXDNN_EMULATE_AVX512)
   asm("" : "+v"(value));
 #endif
 }

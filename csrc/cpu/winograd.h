@@ -9,7 +9,7 @@
 // offer. In wgrad it is not, so Python repeats a result that is not finite with the direct kernel.
 #pragma once
 
-#include "csrc/cpu/multiply.h"
+#include "csrc/cpu/gather.h"
 #include "csrc/cpu/wgrad.h"
 
 namespace jaxdnn::cpu {
@@ -114,7 +114,7 @@ JAXDNN_INLINE void find_square(const Plan& plan, Index Axis::* size, const Patch
   JAXDNN_UNROLL
   for (int i = 0; i < kSide * kSide; ++i) {
     const Index down = i / kSide, right = i % kSide;
-    const bool inside = within(d, depth) & within(h + down, height) & within(w + right, width);
+    const bool inside = within(d, depth) && within(h + down, height) && within(w + right, width);
     pixels[i] = inside ? array + (first + down * width + right) * stride : outside;
   }
 }
@@ -258,22 +258,17 @@ void winograd_task(const Plan& plan, Worker& worker, Index task) {
   const Index terms = depth_taps(plan) * plan.source.units;
   const Multiplier multiply(plan, band.count);
   for (Index point = 0; point < kPoints; ++point) {
-    const float* weights =
-        static_cast<const float*>(worker.operands[1]) + point * plan.weights.matrix_pitch;
-    for (Index unit = 0; unit < units.count; unit += plan.blocking.panel) {
-      const Index panel = min(plan.blocking.panel, units.count - unit);
-      Product product = {source + point * plan.source.block_pitch,
-                         region<Index>(worker, plan.scratch.pixels),
-                         band.count,
-                         region<Index>(worker, plan.scratch.taps),
-                         terms,
-                         weights + (units.first + unit) * terms * kLanes,
-                         panel * kLanes,
-                         products + point * plan.target.block_pitch + unit * kLanes,
-                         region<Index>(worker, plan.scratch.outputs),
-                         false};
-      multiply(product, panel);
-    }
+    const float* weights = static_cast<const float*>(worker.operands[1]) +
+                           point * plan.weights.matrix_pitch + units.first * terms * kLanes;
+    Product product = {};
+    product.a = source + point * plan.source.block_pitch;
+    product.rows = region<Index>(worker, plan.scratch.pixels);
+    product.row_count = band.count;
+    product.terms = region<Index>(worker, plan.scratch.taps);
+    product.term_count = terms;
+    product.out = products + point * plan.target.block_pitch;
+    product.out_rows = region<Index>(worker, plan.scratch.outputs);
+    multiply_panels(plan, multiply, product, units.count, weights, 0, terms);
   }
   with_type(plan.target.type, [&](auto element) {
     store_target<decltype(element)>(plan, worker, band, target_channels(plan, units), products);

@@ -55,10 +55,13 @@ def scratch_bytes(call: CpuCall) -> int:
     return call.workers * _scratch_offsets(call)[-1]
 
 
+def encode_plan(call: CpuCall) -> np.ndarray:
+    *shared, axes = call.layout
+    return np.fromiter(_words((call.step, *shared, _scratch_offsets(call), axes)), np.int64)
+
+
 def launch(call: CpuCall, *operands: jax.Array) -> jax.Array:
     """The workers' scratch memory is a second result, so that XLA plans it."""
-    *shared, axes = call.layout
-    plan = (call.step, *shared, _scratch_offsets(call), axes)
     sizes = [each.nbytes for each in (*call.operands, call.result)]
     result, _ = jax.ffi.ffi_call(
         TARGET,
@@ -71,7 +74,7 @@ def launch(call: CpuCall, *operands: jax.Array) -> jax.Array:
     )(
         *operands,
         instruction_set=call.instruction_set.name,
-        plan=np.fromiter(_words(plan), np.int64),
+        plan=encode_plan(call),
         sizes=np.array(sizes, np.int64),
         workers=np.int64(call.workers),
     )

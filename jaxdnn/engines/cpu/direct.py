@@ -9,7 +9,7 @@ from jaxdnn.engines.cpu.plan import CpuPlan, common_refusal, workers_for
 from jaxdnn.engines.cpu.tiling import choose_tiling
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.solver import Solver
-from jaxdnn.problems.conv import ConvProblem
+from jaxdnn.problems.conv import ConvProblem, Role
 from jaxdnn.runtime import cpu_launcher
 from jaxdnn.runtime.cpu_call import CpuCall, Step
 
@@ -44,6 +44,14 @@ class CpuDirect(Solver[ConvProblem]):
 
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         return common_refusal(problem, device)
+
+    def weakness(self, problem: ConvProblem, device: Device) -> str | None:
+        conv = problem.conv
+        products = conv.in_channels * conv.out_channels
+        is_pointwise = conv.taps == conv.groups == 1 and conv.x.pixels == conv.y.pixels >= 4096
+        if is_pointwise and products <= (1 if problem.role is Role.WGRAD else 9):
+            return "XLA's loop over pixels is faster for a 1x1 filter with so few channels"
+        return None
 
     def plans(self, problem: ConvProblem, device: Device) -> Sequence[DirectPlan]:
         isa = cpu_launcher.instruction_set().name

@@ -29,17 +29,19 @@ def even_piece(total: int, largest: int, multiple: int = 1) -> int:
     return min(total, ceil_div(piece, multiple) * multiple)
 
 
-def _crowds_cache(pitch: int) -> bool:
-    """Whether rows this many floats apart fall into few of the cache's sets."""
-    return pitch % (4 * LINE_FLOATS) == 0
+def _is_narrow(channels: Channels) -> bool:
+    """wgrad reads a little of each pixel in turn, which in wide ones the hardware cannot follow."""
+    return channels.groups * channels.width < 4 * LINE_FLOATS
 
 
 def spread(pitch: int) -> int:
-    return pitch + LINE_FLOATS if _crowds_cache(pitch) else pitch
+    """Pads rows that would fall into few of the cache's sets."""
+    return pitch if pitch % (2 * LINE_FLOATS) else pitch + LINE_FLOATS
 
 
 def chunk_for(geometry: Geometry, terms: int) -> int:
-    fitting = PANEL_BYTES // (FLOAT_BYTES * geometry.panel * geometry.instruction_set.lanes)
+    floats = geometry.panel * geometry.instruction_set.lanes
+    fitting = PANEL_BYTES // (FLOAT_BYTES * (floats + LINE_FLOATS * geometry.is_wgrad))
     return even_piece(terms, max(128, min(256, fitting), math.isqrt(terms)))
 
 
@@ -227,7 +229,7 @@ class Tiling:
         geometry, source = self.geometry, self.geometry.source
         if source.needs_staging or any(axis.is_padded for axis in geometry.axes):
             return False
-        return not (geometry.is_wgrad and _crowds_cache(source.groups * source.width))
+        return not geometry.is_wgrad or _is_narrow(source)
 
     @property
     def _target_in_place(self) -> bool:
@@ -237,7 +239,7 @@ class Tiling:
         # wgrad steps through dy evenly, so the tile has to be one run of pixels.
         outermost = next((i for i, size in enumerate(self.tile) if size > 1), len(self.tile))
         is_run = self.tile[outermost + 1 :] == geometry.positions[outermost + 1 :]
-        return is_run and not _crowds_cache(target.groups * target.width)
+        return is_run and _is_narrow(target)
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -321,7 +323,7 @@ def choose_tiling(geometry: Geometry, workers: int) -> Tiling:
         geometry, geometry.positions, source.blocks, source.units, geometry.target.units
     )
     tiling = _shrink(tiling, Tiling.smaller, lambda each: each.footprint, LARGEST_BYTES)
-    allowed = 2 * tiling.overhead + 0.15 * geometry.cycles
+    allowed = 1.5 * tiling.overhead + 0.05 * geometry.cycles
     tiling = _shrink(tiling, Tiling.smaller, lambda each: each.footprint, CACHE_BYTES, allowed)
     if geometry.is_wgrad:
         tiling = _split(tiling)

@@ -76,7 +76,7 @@ class WinogradPlan(CpuPlan):
         columns = targets if geometry.is_wgrad else geometry.target.units
         matrix_pitch = _matrix_pitch(terms * columns * lanes)
         weights = geometry.weights._replace(streamed=False, matrix_pitch=matrix_pitch)
-        chunk = chunk_for(geometry, band if geometry.is_wgrad else terms)
+        chunk = chunk_for(geometry, terms)
         rows = geometry.block_rows(geometry.panel)
         blocking = Blocking(1, 1, 1, rows, geometry.panel, band, chunk, splits)
         axes = tuple(axis.describe(1, 1, True) for axis in geometry.axes)
