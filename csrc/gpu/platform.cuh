@@ -94,4 +94,68 @@ DEVICE float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 
 #endif
 
+// The host emulator has its own of all that follows.
+#if !defined(EMULATED)
+
+// The launch's dynamic shared memory.
+DEVICE u8* shared_memory() {
+  extern __shared__ __attribute__((aligned(128))) u8 dynamic_shared[];
+  return dynamic_shared;
+}
+
+// Among 32 neighbouring threads, all of which must call. `sync_lanes` orders their shared memory.
+#if defined(__CUDA_ARCH__)
+DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+DEVICE bool any_lane(bool holds) { return __any_sync(~0u, holds); }
+DEVICE void sync_lanes() { __syncwarp(); }
+DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+#else
+DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor(value, mask); }
+DEVICE bool any_lane(bool holds) { return u32(__ballot(holds) >> (__lane_id() & 32)) != 0; }
+DEVICE void sync_lanes() {
+  __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+}
+#endif
+
+// Copies 4, 8 or 16 bytes from global to shared memory, or zeros without reading if not `inside`.
+// `commit_copies` closes a thread's batch, and `await_copies` leaves only its last few pending.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+
+template <int kBytes>
+DEVICE void copy_async(void* to, const void* from, bool inside) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(inside ? 16 : 0));
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(inside ? kBytes : 0), "n"(kBytes));
+  }
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending = 0>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+#else
+
+template <int kBytes>
+DEVICE void copy_async(void* to, const void* from, bool inside) {
+  struct alignas(kBytes) Bytes {
+    u32 at[kBytes / 4];
+  };
+  *static_cast<Bytes*>(to) = inside ? *static_cast<const Bytes*>(from) : Bytes{};
+}
+
+DEVICE void commit_copies() {}
+
+template <int kPending = 0>
+DEVICE void await_copies() {}
+
+#endif
+#endif
+
 }  // namespace jaxdnn

@@ -1,6 +1,7 @@
 """Runs the portable GPU kernels, from their real source, on the host."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import jax
@@ -13,7 +14,14 @@ from tests.emulator.host import KernelFault, compile_for_host, run_on_host
 __all__ = ["EMULATED_DEVICE", "KernelFault", "emulated_gpu", "run_on_host"]
 
 # So few and slow cores that tiny problems are split and looped over as large ones are on a GPU.
-EMULATED_DEVICE = device.Device("cuda", "sm_80", 2, bandwidth=2e9, fma_flops=4e10, tuned=True)
+EMULATED_DEVICE = dataclasses.replace(
+    device.device_named("sm_80"),
+    cores=2,
+    bandwidth=2e9,
+    fma_flops=4e10,
+    matrix_flops=4e11,
+    tuned=True,
+)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#define EMULATED
 #define __device__
 #define __forceinline__ inline
 #define __noinline__
@@ -21,9 +22,39 @@ extern EmulatedIndex threadIdx, blockIdx;
 void __syncthreads();
 void check_access(const void* address, int bytes);
 
+unsigned char* shared_memory();
+unsigned shuffle_xor(unsigned value, int mask);
+bool any_lane(bool holds);
+void sync_lanes();
+void emulate_ldmatrix(const void* row, unsigned* words, int count, bool transposed);
+void emulate_mma(float* c, const unsigned* a, const unsigned* b, int type);
+void emulate_copy(void* to, const void* from, int bytes);
+void commit_copies();
+void emulate_await(int pending);
+
 __attribute__((visibility("hidden"))) extern char __bss_start[], _end[];
 __global__ char* shared_memory_bounds[] = {__bss_start, _end};
 }
 
 #define __uint_as_float(bits) __builtin_bit_cast(float, bits)
 #define __float_as_uint(value) __builtin_bit_cast(unsigned, value)
+
+template <int kCount, bool kTransposed>
+void load_matrices(const void* row, unsigned* words) {
+  emulate_ldmatrix(row, words, kCount, kTransposed);
+}
+
+template <int kType>
+void multiply_matrices(float* c, const unsigned* a, const unsigned* b) {
+  emulate_mma(c, a, b, kType);
+}
+
+template <int kBytes>
+void copy_async(void* to, const void* from, bool inside) {
+  emulate_copy(to, inside ? from : nullptr, kBytes);
+}
+
+template <int kPending = 0>
+void await_copies() {
+  emulate_await(kPending);
+}

@@ -57,7 +57,8 @@ def _build(source, flags, mode=ctypes.RTLD_LOCAL):
 def _scheduler():
     # A fortified longjmp refuses to change stacks.
     flags = ("-O1", "-U_FORTIFY_SOURCE")
-    library = _build((FOLDER / "scheduler.cc").read_text(), flags, ctypes.RTLD_GLOBAL)
+    source = "".join((FOLDER / name).read_text() for name in ("scheduler.cc", "wave.h"))
+    library = _build(source, flags, ctypes.RTLD_GLOBAL)
     library.run_grid.restype = ctypes.c_char_p
     return library
 
@@ -107,7 +108,7 @@ def run_on_host(call, operands):
     for i, launch in enumerate(call.launches):
         if not (0 < launch.blocks < 2**31 and 0 < launch.threads <= 1024):
             raise KernelFault(f"No GPU accepts {launch}")
-        grid = (launch.blocks, launch.threads, library.shared_memory_bounds)
+        grid = (launch.blocks, launch.threads, launch.shared_bytes, library.shared_memory_bounds)
         with _one_grid_at_a_time:
             fault = _scheduler().run_grid(library[f"entry{i}"], starts, ends, *grid)
         if fault:

@@ -1,4 +1,5 @@
-// Runs a kernel's blocks one after another. Each thread is a fiber, which runs until a barrier.
+// Runs a kernel's blocks one after another. Each thread is a fiber, which runs until a barrier
+// or an instruction that a wave executes together (see wave.h).
 #include <setjmp.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,13 +19,34 @@ namespace {
 constexpr int kMaxThreads = 1024;
 constexpr size_t kStackBytes = 256 * 1024;
 
-enum Event { kNone, kAtBarrier, kReturned, kFaulted };
+constexpr int kLanes = 32;
+constexpr int kMaxCopies = 256;
+constexpr int kMaxSharedBytes = 227 * 1024;
+
+enum Event { kNone, kAtBarrier, kAtWave, kReturned, kFaulted };
+
+struct Copy {
+  void* to;
+  const void* from;
+  int bytes, batch;
+};
 
 // swapcontext makes a system call, so it only starts a fiber. Later switches are long jumps.
 struct Fiber {
   void* stack;
   jmp_buf resume;
+  Copy copies[kMaxCopies];
+  int copy_count, batch;
 };
+
+// What each lane of the running wave brought to an instruction, and who carries it out.
+struct Posted {
+  void (*execute)();
+  void* operands;
+} posted[kLanes];
+
+alignas(128) char dynamic_shared[kMaxSharedBytes];
+int dynamic_bytes;
 
 Fiber fibers[kMaxThreads];
 jmp_buf scheduler;
@@ -40,6 +62,7 @@ void yield(Event event) {
 
 void fiber_main() {
   while (true) {
+    fibers[threadIdx.x].copy_count = 0;
     kernel(buffers);
     yield(kReturned);
   }
@@ -51,6 +74,8 @@ Event advance(Fiber& fiber) {
       break;
     case kAtBarrier:
       return kAtBarrier;
+    case kAtWave:
+      return kAtWave;
     case kReturned:
       return kReturned;
     default:
@@ -67,15 +92,37 @@ Event advance(Fiber& fiber) {
   abort();
 }
 
+// Runs a wave to its next barrier. Returns how many lanes wait there, or -1 after a fault.
+int run_wave(int first, int lanes, bool falling) {
+  for (;; falling = !falling) {
+    int waiting = 0, together = 0;
+    for (int i = 0; i < lanes; ++i) {
+      threadIdx.x = first + (falling ? lanes - 1 - i : i);
+      const Event event = advance(fibers[threadIdx.x]);
+      if (event == kFaulted) return -1;
+      waiting += event == kAtBarrier;
+      together += event == kAtWave;
+    }
+    if (together == 0) return waiting;
+    for (const Posted& lane : posted) together -= lane.execute != posted[0].execute;
+    if (together < kLanes) {
+      snprintf(fault, sizeof fault, "not all lanes of a wave reach the same instruction");
+      return -1;
+    }
+    posted[0].execute();
+  }
+}
+
 bool run_block(int threads) {
   // Threads run now in rising and now in falling order, so that a missing barrier shows.
   for (unsigned round = blockIdx.x;; ++round) {
     int waiting = 0;
-    for (int i = 0; i < threads; ++i) {
-      threadIdx.x = round % 2 ? threads - 1 - i : i;
-      const Event event = advance(fibers[threadIdx.x]);
-      if (event == kFaulted) return false;
-      waiting += event == kAtBarrier;
+    for (int i = 0; i < threads; i += kLanes) {
+      const int first = round % 2 ? (threads - 1 - i) / kLanes * kLanes : i;
+      const int lanes = threads - first < kLanes ? threads - first : kLanes;
+      const int arrived = run_wave(first, lanes, round % 2);
+      if (arrived < 0) return false;
+      waiting += arrived;
     }
     if (waiting == 0) return true;
     if (waiting < threads) {
@@ -91,6 +138,16 @@ void fail(const char* what, int bytes) {
   _longjmp(scheduler, kFaulted);
 }
 
+void join_wave(void (*execute)(), void* operands) {
+  posted[threadIdx.x % kLanes] = {execute, operands};
+  yield(kAtWave);
+}
+
+template <class Operands>
+Operands& operands_of(int lane) {
+  return *static_cast<Operands*>(posted[lane].operands);
+}
+
 }  // namespace
 
 extern "C" {
@@ -100,21 +157,55 @@ void __syncthreads() { yield(kAtBarrier); }
 void check_access(char* address, int bytes) {
   if (reinterpret_cast<size_t>(address) % (bytes < 16 ? bytes : 16)) fail("misaligned", bytes);
   if (address >= shared_bounds[0] && address + bytes <= shared_bounds[1]) return;
+  if (address >= dynamic_shared && address + bytes <= dynamic_shared + dynamic_bytes) return;
   for (int i = 0; buffer_ends[i]; ++i) {
     if (address >= buffers[i] && address + bytes <= buffer_ends[i]) return;
   }
   fail("out of bounds", bytes);
 }
 
+char* shared_memory() { return dynamic_shared; }
+
+// A copy lands as late as it may, and until then its target holds NaNs.
+void emulate_copy(char* to, char* from, int bytes) {
+  Fiber& fiber = fibers[threadIdx.x];
+  check_access(to, bytes);
+  if (from) check_access(from, bytes);
+  if (fiber.copy_count == kMaxCopies) fail("with too many copies pending", bytes);
+  fiber.copies[fiber.copy_count++] = {to, from, bytes, fiber.batch};
+  memset(to, 0xff, bytes);
+}
+
+void commit_copies() { ++fibers[threadIdx.x].batch; }
+
+void emulate_await(int pending) {
+  Fiber& fiber = fibers[threadIdx.x];
+  int kept = 0;
+  for (int i = 0; i < fiber.copy_count; ++i) {
+    const Copy copy = fiber.copies[i];
+    if (copy.batch >= fiber.batch - pending) {
+      fiber.copies[kept++] = copy;
+    } else if (copy.from) {
+      memcpy(copy.to, copy.from, copy.bytes);
+    } else {
+      memset(copy.to, 0, copy.bytes);
+    }
+  }
+  fiber.copy_count = kept;
+}
+
 // `ends` closes with a null. Returns what went wrong, or null.
 const char* run_grid(void (*entry)(char* const*), char* const* starts, char* const* ends,
-                     int blocks, int threads, char* const* shared_memory_bounds) {
+                     int blocks, int threads, int shared_bytes, char* const* shared_memory_bounds) {
+  if (shared_bytes > kMaxSharedBytes) return "too much shared memory";
+  dynamic_bytes = shared_bytes;
   kernel = entry;
   buffers = starts;
   buffer_ends = ends;
   shared_bounds = shared_memory_bounds;
   for (blockIdx.x = 0; blockIdx.x < unsigned(blocks); ++blockIdx.x) {
     memset(shared_bounds[0], 0xff, shared_bounds[1] - shared_bounds[0]);
+    memset(dynamic_shared, 0xff, shared_bytes);
     if (run_block(threads)) continue;
     for (Fiber& fiber : fibers) {
       free(fiber.stack);
