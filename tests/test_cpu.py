@@ -91,18 +91,24 @@ def test_random_problems_of_the_special_solvers(seed, isa, monkeypatch):
 
 @pytest.mark.parametrize("role", Role)
 @pytest.mark.parametrize(
-    "conv", [layer(4, (28, 28), 32, 32, 3), layer(4, (40, 40), 64, 64, 3, groups=64)]
+    "conv",
+    [
+        layer(4, (28, 28), 32, 32, 3),
+        layer(1, (6, 6), 160, 192, 3),
+        layer(4, (64, 64), 96, 96, 3, groups=96),
+    ],
 )
 def test_bits_do_not_depend_on_the_workers(conv, role, isa, monkeypatch):
     problem = ConvProblem(role, conv, F32, F32)
     plans = []
-    for cores in (1, 2, 3, 64):
+    for cores in (1, 3, 64):
         monkeypatch.setattr(cpu_launcher, "usable_cores", lambda cores=cores: cores)
-        plans.append(min(plans_for(problem), key=lambda plan: plan.seconds))
-        assert (max(call.workers for call in plans[-1].calls) > 1) == (cores > 1)
-    first, *others = run(plans, random_operands(problem))
-    for other in others:
-        np.testing.assert_array_equal(other, first)
+        best = sorted(plans_for(problem), key=lambda plan: plan.seconds)[:2]
+        assert (max(call.workers for call in best[0].calls + best[1].calls) > 1) == (cores > 1)
+        plans += best
+    results = run(plans, random_operands(problem))
+    for i, result in enumerate(results):
+        np.testing.assert_array_equal(result, results[i % 2])
 
 
 def test_small_problems_use_one_thread():

@@ -163,13 +163,13 @@ void move_lanes(const Plan& plan, const Side& side, const Slice& slice, Pixels<T
         float* vector = staged + block * side.block_pitch + unit * kLanes;
         if constexpr (kStore) {
           if (splats) {
-            store_lanes(element, 0, 1, sum_lanes(load(vector)));
+            *element = convert_one<T>(sum_lanes(load(vector))[0]);
           } else {
             store_lanes(element, width, lanes, load(vector));
           }
         } else {
           store(vector,
-                splats ? load_lanes(element, 0, kLanes) : load_lanes(element, width, lanes));
+                splats ? splat(convert_one<float>(*element)) : load_lanes(element, width, lanes));
         }
       }
     }

@@ -15,7 +15,7 @@ enum class Type : Index { kFloat32, kBFloat16, kFloat16 };
 
 enum class Step : Index {
   kPackWeights,  // (w) -> packed
-  kGather,       // (source, packed) -> target
+  kGather,       // (source, packed or w) -> target
   kWgrad,        // (x, dy) -> dw, or partial sums if the pixels are split
   kSumSplits,    // (partial sums) -> dw
   // The same from other kernels. The depthwise one takes w as it is.
@@ -24,7 +24,7 @@ enum class Step : Index {
   kWinogradWgrad,
   kDepthwiseGather,
   kDepthwiseWgrad,
-  kTranspose,
+  kTranspose,  // (activation) -> the same with its channels moved
 };
 
 // Kernels see a pixel's channels as blocks of units. A block is a group unless stated.

@@ -6,12 +6,27 @@
 namespace jaxdnn::cpu {
 namespace {
 
+template <class T>
+JAXDNN_INLINE void copy_strided(const T* from, Index from_step, T* to, Index to_step, Index count) {
+  _Pragma("GCC unroll 4") for (Index i = 0; i < count; ++i) to[i * to_step] = from[i * from_step];
+}
+
 // to[j * to_step + i] = from[i * from_step + j]. The last squares may overlap those before them.
 template <class From, class To>
 void transpose_matrix(const From* from, Index from_step, To* to, Index to_step, Index rows,
                       Index columns) {
   if (rows < kLanes || columns < kLanes) {
-    // Vectors run along the longer side, and their lanes move one by one on the other.
+    if constexpr (std::is_same_v<From, To>) {
+      if (columns > rows) {
+        for (Index i = 0; i < rows; ++i)
+          copy_strided(from + i * from_step, 1, to + i, to_step, columns);
+      } else {
+        for (Index j = 0; j < columns; ++j)
+          copy_strided(from + j, from_step, to + j * to_step, 1, rows);
+      }
+      return;
+    }
+    // Conversions take vectors. They run along the longer side, and their lanes move one by one.
     const bool wide = columns > rows;
     const Index lines = min(rows, columns), length = max(rows, columns);
     for (Index at = 0; at < length; at += kLanes) {

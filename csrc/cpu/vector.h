@@ -2,6 +2,7 @@
 // the kernels' headers has internal linkage, so that no build can end up calling another's code.
 #pragma once
 
+#include <type_traits>
 #include <utility>
 
 #include "csrc/cpu/plan.h"
@@ -140,6 +141,17 @@ JAXDNN_INLINE void store_lanes(T* to, Index stride, Index count, Vector value) {
   JAXDNN_UNROLL
   for (int i = 0; i < kLanes; ++i) {
     if (i < count) to[i * stride] = lanes[i];
+  }
+}
+
+template <class To, class From>
+JAXDNN_INLINE To convert_one(From value) {
+  if constexpr (std::is_same_v<From, To>) {
+    return value;
+  } else {
+    To converted;
+    store_lanes(&converted, 0, 1, load_lanes(&value, 0, 1));
+    return converted;
   }
 }
 

@@ -23,9 +23,9 @@ TASK_ELEMENTS = 16 * 1024
 
 
 class Matrices(NamedTuple):
-    """An array seen as (count, channels, pixels)."""
+    """An array seen as (images, channels, pixels)."""
 
-    count: int
+    images: int
     channels: int
     pixels: int
 
@@ -42,14 +42,8 @@ def as_matrices(tensor: Activation) -> Matrices | None:
 
 def plane_of(tensor: Activation) -> int:
     """The pixels of an image if the array has channels first, and otherwise 0."""
-    matrices = as_matrices(tensor)
-    return (
-        matrices.pixels
-        if matrices
-        and matrices.count == tensor.batch
-        and (matrices.pixels == math.prod(tensor.size))
-        else 0
-    )
+    pixels = math.prod(tensor.size)
+    return pixels if as_matrices(tensor) == (tensor.batch, tensor.channels, pixels) else 0
 
 
 def transposition(
@@ -59,11 +53,11 @@ def transposition(
     matrices = as_matrices(tensor)
     if matrices is None:
         return None
-    count, channels, pixels = matrices
+    images, channels, pixels = matrices
     channel_tile = min(channels, 64)
     pixel_tile = min(pixels, TASK_ELEMENTS // channel_tile)
     pairs = [(channels, channel_tile), (pixels, pixel_tile)]
-    stack = (count, TASK_ELEMENTS // (channel_tile * pixel_tile))
+    stack = (images, TASK_ELEMENTS // (channel_tile * pixel_tile))
     axes = tuple(
         Axis(size, size, 1, 1, tile, 1, 1, 1, 1, [], [], [], [])
         for size, tile in [(1, 1), stack, *(pairs[::-1] if is_result else pairs)]
