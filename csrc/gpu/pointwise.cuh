@@ -1,5 +1,6 @@
 // Runs a generated pointwise program (a prologue or an epilogue) on kVector neighbouring channels
-// of one pixel. Tensors have their channels last, and pixels count through the whole batch.
+// of one pixel. Pixels count through the whole batch. Tensors have their channels last, unless the
+// program is kPlanar: then a vector is single elements, and lanes should be on neighbouring pixels.
 // The steps are separate so that a kernel can hoist the constants and keep many loads in flight.
 #pragma once
 
@@ -36,9 +37,31 @@ struct Pointwise {
     float at[kVector][Program::kSums + 1] = {};
   };
 
+  static DEVICE Index planar_index(Index pixel, int channel) {
+    const Index sample = pixel / Program::kSamplePixels;
+    return pixel + (sample * (Program::kChannels - 1) + channel) * Program::kSamplePixels;
+  }
+
+  template <Type kType>
+  static DEVICE void load_planar(const void* base, Index index, u32* words) {
+    constexpr int kPerWord = 4 / size_of(kType);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      u32 word;
+      load_words<kType, 1>(base, index + Index(i) * Program::kSamplePixels, &word);
+      words[i / kPerWord] =
+          i % kPerWord ? words[i / kPerWord] | word << i % kPerWord * 8 * size_of(kType) : word;
+    }
+  }
+
   template <int kInput>
   static DEVICE void load_input(const Buffers& buffers, Index pixel, int channel, u32* words) {
     constexpr Tensor kTensor = Program::input(kInput);
+    if constexpr (Program::kPlanar && kTensor.by_pixel && kTensor.by_channel) {
+      const Index index =
+          planar_index(kTensor.by_sample ? pixel : pixel % Program::kSamplePixels, channel);
+      return load_planar<kTensor.type>(buffers.at[kTensor.buffer], index, words);
+    }
     Index row = 0;
     if constexpr (kTensor.by_sample)
       row = kTensor.by_pixel ? pixel : pixel / Program::kSamplePixels;
@@ -115,7 +138,15 @@ struct Pointwise {
     static_for<Program::kOutputs>([&](auto output) {
       constexpr int kOutput = decltype(output)::value;
       constexpr Tensor kTensor = Program::output(kOutput);
-      if constexpr (kTensor.buffer >= 0) {
+      if constexpr (kTensor.buffer >= 0 && Program::kPlanar) {
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) {
+          store_floats<kTensor.type, 1>(
+              buffers.at[kTensor.buffer],
+              planar_index(pixel, channel) + Index(i) * Program::kSamplePixels,
+              outputs.at[kOutput] + i);
+        }
+      } else if constexpr (kTensor.buffer >= 0) {
         store_floats<kTensor.type, kVector>(
             buffers.at[kTensor.buffer], pixel * Program::kChannels + channel, outputs.at[kOutput]);
       }

@@ -42,3 +42,17 @@ class Activation:
     def channels_last(self) -> tuple[int, ...]:
         """The array's axes from slowest to fastest, for channels to be the fastest in memory."""
         return (self.axes[0], *self.axes[2:], self.axes[1])
+
+    @property
+    def channels_first(self) -> tuple[int, ...]:
+        """Likewise, for each channel's pixels to be one plane in memory."""
+        return self.axes
+
+    def lies_as(self, order: Sequence[int]) -> bool:
+        """Whether the row-major array already has this order, but for axes of size 1."""
+        long_axes = [axis for axis in order if self.shape[axis] > 1]
+        return long_axes == sorted(long_axes)
+
+    @property
+    def is_planar(self) -> bool:
+        return self.lies_as(self.channels_first) and not self.lies_as(self.channels_last)

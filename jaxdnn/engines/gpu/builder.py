@@ -67,6 +67,10 @@ def _tensor(dtype: np.dtype, buffer: int, varies: Varies = Varies.FULLY) -> str:
     return f"{{{_type(dtype)}, {buffer}, {', '.join(flags)}}}"
 
 
+def _order(tensor: Activation, planar: bool) -> tuple[int, ...]:
+    return tensor.channels_first if planar else tensor.channels_last
+
+
 class CallBuilder:
     """Operands and results are passed and returned in the order in which they are added."""
 
@@ -103,21 +107,23 @@ class CallBuilder:
         self._unfinished_sums.append((partials, parts, list(results)))
         return partials
 
-    def prologue(self, program: Program, tensor: Activation) -> ProgramType:
-        """Adds the program's inputs, with channels last in memory."""
-        inputs = self._inputs(program, tensor)
-        return self._program(program, tensor, inputs, [-1], -1)
+    def prologue(self, program: Program, tensor: Activation, planar: bool = False) -> ProgramType:
+        """Adds the program's inputs, with channels last in memory unless `planar`."""
+        inputs = self._inputs(program, tensor, planar)
+        return self._program(program, tensor, planar, inputs, [-1], -1)
 
-    def epilogue(self, program: Program, tensor: Activation, sum_parts: int) -> ProgramType:
-        """Adds the program's inputs, outputs and sums, with channels last in memory."""
-        inputs = self._inputs(program, tensor)
+    def epilogue(
+        self, program: Program, tensor: Activation, sum_parts: int, planar: bool = False
+    ) -> ProgramType:
+        """Adds the program's inputs, outputs and sums, likewise."""
+        inputs = self._inputs(program, tensor, planar)
         outputs = [
-            self.buffer(Access.RESULT, tensor.shape, output.dtype, tensor.channels_last)
+            self.buffer(Access.RESULT, tensor.shape, output.dtype, _order(tensor, planar))
             for output in program.outputs
         ]
         sums = [self.buffer(Access.RESULT, (tensor.channels,), FLOAT32) for _ in program.sums]
         partials = self.partial_sums(sums, sum_parts) if sums else -1
-        return self._program(program, tensor, inputs, outputs, partials)
+        return self._program(program, tensor, planar, inputs, outputs, partials)
 
     def group(self, constants: Mapping[str, Constant]) -> ProgramType:
         """A struct of constants, to be one constant of a launch."""
@@ -171,9 +177,11 @@ class CallBuilder:
             tuple(self._tensor_maps),
         )
 
-    def _inputs(self, program: Program, tensor: Activation) -> list[int]:
+    def _inputs(self, program: Program, tensor: Activation, planar: bool) -> list[int]:
         return [
-            self.buffer(Access.OPERAND, each.varies.shape(tensor), each.dtype, tensor.channels_last)
+            self.buffer(
+                Access.OPERAND, each.varies.shape(tensor), each.dtype, _order(tensor, planar)
+            )
             for each in program.inputs
         ]
 
@@ -181,6 +189,7 @@ class CallBuilder:
         self,
         program: Program,
         tensor: Activation,
+        planar: bool,
         inputs: list[int],
         outputs: list[int],
         partials: int,
@@ -189,6 +198,7 @@ class CallBuilder:
         constants = {
             "kChannels": tensor.channels,
             "kSamplePixels": math.prod(tensor.size),
+            "kPlanar": planar,
             "kInputs": len(inputs),
             "kOutputs": len(outputs),
             "kSums": len(program.sums),

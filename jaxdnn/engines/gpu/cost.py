@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.gpu.plan import LAUNCH_SECONDS
+from jaxdnn.problems.tensor import Activation
 
 CORE_REGISTERS = 64 * 1024
 CORE_THREADS = 1024  # the fewest that a supported GPU has room for
@@ -44,3 +45,10 @@ class KernelWork(NamedTuple):
 def partial_sums_seconds(device: Device, parts: int, elements: int) -> float:
     """For writing float32 partials and adding them up in a second kernel."""
     return LAUNCH_SECONDS + 8 * parts * elements / device.bandwidth if elements else 0
+
+
+def transpose_seconds(device: Device, tensor: Activation, itemsize: int) -> float:
+    """For XLA to give a kernel this tensor with channels last, or to take it back."""
+    if tensor.lies_as(tensor.channels_last):
+        return 0
+    return LAUNCH_SECONDS + 2 * tensor.elements * itemsize / (0.85 * device.bandwidth)
