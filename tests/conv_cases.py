@@ -27,9 +27,13 @@ class Case(NamedTuple):
         return ConvProblem(role, self.conv, self.dtype, out_dtype, self.allow_tf32)
 
 
-def bound(problem):
-    """Products of 16-bit operands are exact, so only the result's type counts."""
-    return error_bound(problem.out_dtype, allow_tf32=problem.allow_tf32)
+def bound(problem, has_matrix_cores=False):
+    """Products of 16-bit operands are exact, so only the result's type counts.
+
+    But matrix cores truncate as they add, which shows in a float32 result.
+    """
+    truncation = 1e-4 if has_matrix_cores and problem.dtype.itemsize == 2 else 0
+    return max(truncation, error_bound(problem.out_dtype, allow_tf32=problem.allow_tf32))
 
 
 def channels_last(rank):

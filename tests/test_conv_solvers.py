@@ -100,7 +100,7 @@ def check(backend, work, make_operands=random_operands):
         assert result.dtype == problem.out_dtype
         error = relative_error(result, conv_reference(problem.conv, problem.role, *pair))
         repeated = result.tobytes() == repeat.tobytes()
-        if not (error < bound(problem) and repeated):
+        if not (error < bound(problem, backend.name == "gpu") and repeated):
             config = choose(problem, backend.device, engine).plan.config
             failures.append(f"{problem.label} [{config}]: {error=:.2e}, {repeated=}")
     assert not failures, "\n".join([*failures, repr(work[0][0].conv)])
