@@ -48,7 +48,8 @@ def _run(kernel: Kernel, plan: FusionPlan, device: Device, arrays: Arrays) -> li
 def _in_own_order(node: Node, array: Any, place: View | None) -> Any:
     if node.kind is Kind.SUM:
         return array if array.size == math.prod(node.shape) else jnp.sum(array)
-    if place is None or place.is_plain:
+    is_filter = node.kind is Kind.ANCHOR and not node.param.has_epilogue
+    if is_filter or place is None or place.is_plain:
         return array
     units = [axis for axis in range(array.ndim) if axis not in place.axes]
     return lax.transpose(array, [*units, *place.axes])

@@ -81,12 +81,16 @@ def _stages(graph: Graph, layout: Layout) -> dict[Node, Stage]:
     return stages
 
 
+def _comes_whole(node: Node) -> bool:
+    return node.kind is Kind.SUM or (node.kind is Kind.ANCHOR and not node.param.has_epilogue)
+
+
 def _waits(
     node: Node, layout: Layout, stages: dict[Node, Stage], finished: dict[Node, Stage]
 ) -> list[Stage]:
     # An argument can appear twice, and lie as the node does only once: x + x.T.
     waits = [arg.node for arg in node.args]
-    streamed = [arg for arg in _streamed_args(node, layout) if arg.kind is not Kind.SUM]
+    streamed = [arg for arg in _streamed_args(node, layout) if not _comes_whole(arg)]
     for arg in streamed:
         waits.remove(arg)
     return [*(stages[arg] for arg in streamed), *(finished[arg] for arg in waits)]

@@ -80,13 +80,27 @@ class KernelMaker:
             is_own = view.node in own and view.node.kind is Kind.POINTWISE
             return self._is_recomputed(view) or (is_own and places[view.node][:3] == view[:3])
 
-        return programs.write(
-            [places[node] for node in outputs],
-            [places[total.args[0].node] for total in group.sums],
-            computes,
-            self._is_settled,
-            anchor and places[anchor],
-        )
+        stores = [places[node] for node in outputs]
+        terms = [places[total.args[0].node] for total in group.sums]
+        body = programs.write(stores, terms, computes, self._is_settled, anchor and places[anchor])
+        if implied := self._implied(body.inputs):
+            own.update(implied)
+            return programs.write(
+                stores, terms, computes, self._is_settled, anchor and places[anchor]
+            )
+        return body
+
+    def _implied(self, inputs: Sequence[View]) -> list[Node]:
+        """Stored inputs that follow from the others, as a ReLU's result does from its source."""
+        tensors = {view[:2] for view in inputs if view.is_full}
+        implied = []
+        for view in inputs:
+            if view.node in self.stored and self.layout.places[view.node] == view:
+                steps = [view, *programs.expand(view.inputs(), self._is_recomputed)]
+                sources = {arg[:2] for step in steps for arg in step.inputs() if arg.is_full}
+                if sources - {step[:2] for step in steps} <= tensors:
+                    implied.append(view.node)
+        return implied
 
     def _map(self, group: Group, outputs: Sequence[Node]) -> Kernel:
         body, results = self._body(group, outputs, None), (*outputs, *group.sums)

@@ -28,7 +28,7 @@ _RANDOM = frozenset({"random_bits", "bitcast_convert_type"})
 _MOST_SOURCES = 3
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Value:
     aval: Any
     step: "Step | None" = None
@@ -52,7 +52,7 @@ class Value:
         return is_number and not self.aval.shape and self.constant == 0
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Step:
     eqn: JaxprEqn
     args: list[Value]

@@ -78,9 +78,7 @@ class _Writer:
         return self._values[view[:2]]
 
     def value_to_store(self, view: View) -> int:
-        value = self.value(view)
-        is_redundant = self._ops[value].name == f"round_{view.dtype.name}"
-        return self._ops[value].args[0] if is_redundant else value
+        return self._before(f"round_{view.dtype.name}", self.value(view))
 
     def compute(self, view: View, is_settled: bool) -> None:
         node, args = view.node, tuple(map(self.value, view.inputs()))
@@ -111,11 +109,22 @@ class _Writer:
             for product, other in (args, args[::-1]):
                 if product in self._open_products:
                     return self._emit(Op("fma", (*self._ops[product].args, other)), FLOAT32)
+        if node.name == "gt" and self._is_zero(args[1]):  # ReLU's mask
+            signed = self._before("round_bfloat16", args[0])
+            if self._ops[signed].name == "max" and self._ops[signed].args[1] == args[1]:
+                signed = self._ops[signed].args[0]
+            args = (signed, args[1])
         exact_in = BOOL if node.dtype == BOOL else FLOAT32
         candidates = args[1:] if node.name == "select" else args
         if node.name in _SELECTING and all(self._exact_in[a] == node.dtype for a in candidates):
             exact_in = node.dtype
         return self._emit(Op(node.name, args), exact_in)
+
+    def _before(self, rounding: str, value: int) -> int:
+        return self._ops[value].args[0] if self._ops[value].name == rounding else value
+
+    def _is_zero(self, value: int) -> bool:
+        return self._ops[value] == Op("constant", param=(0.0).hex())
 
     def _read(self, view: View) -> int:
         node = view.node
