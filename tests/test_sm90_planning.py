@@ -128,7 +128,7 @@ def test_tensor_maps_are_within_the_drivers_limits(role):
         if solver.refusal(problem, H100):
             continue
         for plan in solver.plans(problem, H100)[::7]:
-            call = getattr(plan, "inner", plan).call
+            call = plan.call
             for each in call.tensor_maps:
                 buffer = call.buffers[each.buffer]
                 assert all(stride % 16 == 0 for stride in each.byte_strides)

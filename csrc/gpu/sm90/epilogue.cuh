@@ -38,6 +38,14 @@ struct TileEpilogue {
 
   static DEVICE int thread() { return threadIdx.x % kWarpgroupThreads; }
 
+  // Neighbouring threads take what lies side by side in the target.
+  static DEVICE int own_row() {
+    return Program::kPlanar ? thread() % kRowsAtOnce : thread() / kRowThreads;
+  }
+  static DEVICE int own_vector() {
+    return Program::kPlanar ? thread() / kRowsAtOnce : thread() % kRowThreads;
+  }
+
   DEVICE void stage(const Sums& sums, int first_column) const {
     const int warp = thread() / 32, lane = lane_index();
 #pragma unroll
@@ -70,7 +78,7 @@ struct TileEpilogue {
   // `pixel_of(column)` is where a column goes, or negative if it goes nowhere.
   template <class PixelOf>
   DEVICE void store(const Sums& sums, PixelOf pixel_of) {
-    const int own_channel = first_channel + thread() % kRowThreads * kVector;
+    const int own_channel = first_channel + own_vector() * kVector;
     const bool has_channels = own_channel < Program::kChannels;
     const int channel = has_channels ? own_channel : 0;
 #pragma unroll
@@ -81,7 +89,7 @@ struct TileEpilogue {
       sync_warpgroup(warpgroup);
 #pragma unroll 1
       for (int done = 0; done < kRowsPerThread; done += kBatch) {
-        const int first_row = done * kRowsAtOnce + thread() / kRowThreads;
+        const int first_row = done * kRowsAtOnce + own_row();
         int pixels[kBatch];
         typename Work::Loaded loaded[kBatch];
         u32 staged[kBatch][4];
@@ -90,7 +98,7 @@ struct TileEpilogue {
           const int row = first_row + i * kRowsAtOnce;
           pixels[i] = has_channels ? pixel_of(first_column + row) : -1;
           Work::load(buffers, pixels[i] < 0 ? 0 : pixels[i], channel, loaded[i]);
-          load_shared_vector(staging + row * kPitch + thread() % kRowThreads * 16, staged[i]);
+          load_shared_vector(staging + row * kPitch + own_vector() * 16, staged[i]);
         }
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
@@ -120,7 +128,8 @@ struct TileEpilogue {
       sync_warpgroup(warpgroup);
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
-        store_shared(staging + (thread() * kVector + i) * 4, to_bits(channel_sums.at[i][sum]));
+        store_shared(staging + (own_row() * kChannels + own_vector() * kVector + i) * 4,
+                     to_bits(channel_sums.at[i][sum]));
       }
       sync_warpgroup(warpgroup);
       for (int channel = thread(); channel < kChannels; channel += kWarpgroupThreads) {

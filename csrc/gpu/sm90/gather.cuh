@@ -1,4 +1,4 @@
-// fprop and dgrad on Hopper, in the form of problems/gather.py. Activations have channels last.
+// fprop and dgrad on Hopper, in the form of problems/gather.py. Channels are last or first.
 //
 // The product has target channels on rows and kPixels grid points on columns. A box of the source
 // may hold more rows than that: over a padded grid, a filter tap is a constant shift in rows, so
@@ -6,7 +6,7 @@
 //
 // A block keeps one tile of channels and walks over tiles of points, each in every phase.
 //   warp 0          copies boxes of the source and of the weights into two rings
-//   warps 1 to 3    apply the prologue to the source's boxes
+//   warps 1 to 3    apply the prologue to the source's boxes, or fetch those of a planar source
 //   warps 4 to 11   two warpgroups that multiply and run the epilogue. They either share each tile
 //                   and split its channels, or take turns, so that one stores while one multiplies.
 #pragma once
@@ -22,6 +22,7 @@ struct Gather {
   using Source = Operand<SourceConfig>;
   using Epilogue = TileEpilogue<Config>;
   static constexpr Type kType = SourceConfig::kType;
+  static constexpr bool kPlanarSource = Source::Prologue::kPlanar;
   static constexpr int kRank = Source::kRank, kPhases = Config::kPhases;
   static constexpr int kSharers = Config::kTakeTurns ? 1 : 2;
   static constexpr int kTileBlocks = kSharers * Config::kBlocks;
@@ -97,12 +98,14 @@ struct Gather {
       const bool needs_weights =
           !Config::kResidentWeights || first_point == walker * Config::kPixels;
       for_each_box(phase, [&](int chunk, int box) {
-        sources.wait_until_free();
-        sources.loaded().arrive_expecting(SourceConfig::kCopiedInputs * Config::kBoxRows *
-                                          kRowBytes);
-        Source::copy(sources.stage(), kBoxBytes, maps, sources.loaded(), first_point, chunk,
-                     Source::displacement(box));
-        sources.advance();
+        if constexpr (!kPlanarSource) {
+          sources.wait_until_free();
+          sources.loaded().arrive_expecting(SourceConfig::kCopiedInputs * Config::kBoxRows *
+                                            kRowBytes);
+          Source::copy(sources.stage(), kBoxBytes, maps, sources.loaded(), first_point, chunk,
+                       Source::displacement(box));
+          sources.advance();
+        }
         if (!needs_weights) return;
 #pragma unroll 1
         for (int tap = first_tap(box); tap < first_tap(box + 1); ++tap) copy_weights(chunk, tap);
@@ -111,18 +114,25 @@ struct Gather {
   }
 
   DEVICE void transform(int warp) {
-    int batch = warp;
+    constexpr int kShareRows = kPlanarSource ? 32 : Source::kBatchRows;
+    constexpr int kShares = ceil_div(Config::kBoxRows, kShareRows);
+    int share = warp;
     for_each_tile([&](int first_point, int phase) {
       for_each_box(phase, [&](int chunk, int box) {
         const typename Source::Transform prologue(buffers, chunk);
         const auto displacement = Source::displacement(box);
-        sources.loaded().wait(sources.parity);
+        kPlanarSource ? sources.wait_until_free() : sources.loaded().wait(sources.parity);
 #pragma unroll 1
-        for (; batch < kBatches; batch += kTransformingWarps) {
-          prologue.batch(sources.stage(), kBoxBytes, batch * Source::kBatchRows, first_point,
-                         displacement);
+        for (; share < kShares; share += kTransformingWarps) {
+          if constexpr (kPlanarSource) {
+            Source::fetch_planar(buffers, sources.stage(), Config::kBoxRows, share * kShareRows,
+                                 first_point, chunk, displacement);
+          } else {
+            prologue.batch(sources.stage(), kBoxBytes, share * kShareRows, first_point,
+                           displacement);
+          }
         }
-        batch -= kBatches;  // the round goes on in the next box, so that no warp always has more
+        share -= kShares;  // the round goes on in the next box, so that no warp always has more
         publish(sources.ready());
         sources.advance();
       });

@@ -105,6 +105,31 @@ struct Operand {
     }
   }
 
+  // The copy engine cannot turn planes into rows, so a warp fetches 32 rows of such a box itself.
+  static DEVICE void fetch_planar(const Buffers& buffers, u32 box, int box_rows, int first_row,
+                                  int first_point, int chunk, const Displacement& by) {
+    const int row = first_row + lane_index();
+    const int source = row < box_rows ? pixel(first_point + row, by) : -1;
+    typename Work::Loaded loaded[8] = {};
+#pragma unroll
+    for (int vector = 0; vector < 8; ++vector) {
+      const int channel = chunk * kBoxChannels + vector * kVector;
+      if (source >= 0 && (Config::kChannels % kBoxChannels == 0 || channel < Config::kChannels)) {
+        Work::load(buffers, source, channel, loaded[vector]);
+      }
+    }
+    if (row >= box_rows) return;
+#pragma unroll
+    for (int vector = 0; vector < 8; ++vector) {
+      u32* words = loaded[vector].at[0];
+      if constexpr (Config::kType == Type::float32) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) words[i] = round_to_tf32(from_bits(words[i]));
+      }
+      store_shared_vector(box + swizzled(row, vector), words);
+    }
+  }
+
   // One warp's share of the prologue on one chunk of channels. The result replaces the first input.
   struct Transform {
     const Buffers& buffers;

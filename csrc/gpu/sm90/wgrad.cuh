@@ -114,39 +114,67 @@ struct Wgrad {
 
   const Buffers& buffers;
   const TensorMap* maps;
-  // Neighbouring blocks read the same pixels at the same time, and so find them in the L2 cache.
-  const int split = blockIdx.x / kTiles;
-  const Rows rows = {int(blockIdx.x % Rows::kTiles * Rows::kBoxes)};
-  const Columns columns = {int(blockIdx.x % kTiles / Rows::kTiles * Columns::kBoxes)};
-  const int first_step = u64(split) * Config::kSteps / Config::kSplits;
-  const int end_step = u64(split + 1) * Config::kSteps / Config::kSplits;
   Stages stages = {shared_base(), shared_base() + Stages::kBytes};
 
-  DEVICE void copy() {
+  struct Job {
+    Rows rows;
+    Columns columns;
+    int first_step, end_step, part;
+  };
+
+  static DEVICE Job job(u32 tile, int first_step, int end_step, int part) {
+    return {{int(tile % Rows::kTiles * Rows::kBoxes)},
+            {int(tile / Rows::kTiles * Columns::kBoxes)},
+            first_step,
+            end_step,
+            part};
+  }
+
+  template <class Visit>
+  static DEVICE void for_each_job(Visit visit) {
+    constexpr u64 kSteps = Config::kSteps, kAllSteps = kTiles * kSteps, kGrid = Config::kGridBlocks;
+    const u64 block = blockIdx.x;
+    if constexpr (Config::kStreamed) {
+      // Where the tiles do not divide the cores, each block has an equal run of all tiles' steps.
+      const u64 end = (block + 1) * kAllSteps / kGrid;
 #pragma unroll 1
-    for (int step = first_step; step < end_step; ++step, stages.advance()) {
-      stages.wait_until_free();
-      stages.loaded().arrive_expecting(rows.bytes() + columns.bytes());
-      rows.copy(stages.stage(), maps, stages.loaded(), step * kPixels);
-      columns.copy(stages.stage(), maps, stages.loaded(), step * kPixels);
+      for (u64 at = block * kAllSteps / kGrid; at < end; at += kSteps - at % kSteps) {
+        const u64 start = at - at % kSteps, first_owner = ((start + 1) * kGrid - 1) / kAllSteps;
+        visit(job(at / kSteps, at - start, min(end - start, kSteps), block - first_owner));
+      }
+    } else {
+      // Neighbouring blocks read the same pixels at the same time, and find them in the L2 cache.
+      const u64 part = block / kTiles;
+      visit(job(block % kTiles, part * kSteps / Config::kParts,
+                (part + 1) * kSteps / Config::kParts, part));
     }
   }
 
-  DEVICE void rewrite(int share) {
+  DEVICE void copy(const Job& job) {
 #pragma unroll 1
-    for (int step = first_step; step < end_step; ++step, stages.advance()) {
+    for (int step = job.first_step; step < job.end_step; ++step, stages.advance()) {
+      stages.wait_until_free();
+      stages.loaded().arrive_expecting(job.rows.bytes() + job.columns.bytes());
+      job.rows.copy(stages.stage(), maps, stages.loaded(), step * kPixels);
+      job.columns.copy(stages.stage(), maps, stages.loaded(), step * kPixels);
+    }
+  }
+
+  DEVICE void rewrite(const Job& job, int share) {
+#pragma unroll 1
+    for (int step = job.first_step; step < job.end_step; ++step, stages.advance()) {
       stages.loaded().wait(stages.parity);
-      rows.rewrite(buffers, stages.stage(), step * kPixels, share);
-      columns.rewrite(buffers, stages.stage(), step * kPixels, share);
+      job.rows.rewrite(buffers, stages.stage(), step * kPixels, share);
+      job.columns.rewrite(buffers, stages.stage(), step * kPixels, share);
       publish(stages.ready());
     }
   }
 
-  DEVICE void multiply(Sums& sums, int first_block) {
+  DEVICE void multiply(const Job& job, Sums& sums, int first_block) {
     Barrier used = {0};
     sums.pin();
 #pragma unroll 1
-    for (int step = first_step; step < end_step; ++step, stages.advance()) {
+    for (int step = job.first_step; step < job.end_step; ++step, stages.advance()) {
       (kRewritten ? stages.ready() : stages.loaded()).wait(stages.parity);
       const Side right(Columns::address(stages.stage(), 0), Columns::kBoxBytes);
       begin_products();
@@ -161,29 +189,30 @@ struct Wgrad {
       }
       commit_products();
       wait_for_products<1>();
-      if (step > first_step) used.arrive_for_warp();
+      if (step > job.first_step) used.arrive_for_warp();
       used = stages.freed();
     }
     wait_for_products<0>();
     sums.pin();
+    used.arrive_for_warp();
   }
 
-  DEVICE void store(const Sums& sums, int first_block) const {
+  DEVICE void store(const Job& job, int part, const Sums& sums, int first_block) const {
     constexpr Type kOutType = Config::kOutType;
     constexpr int kColumnStride = Config::Columns::kChannelStride;
     const int warp = threadIdx.x / 32 % 4, lane = lane_index();
     u8* const target = static_cast<u8*>(buffers.at[Config::kTarget]) +
-                       u64(split) * Config::kWeights * size_of(kOutType);
+                       u64(part) * Config::kWeights * size_of(kOutType);
     int row_offsets[kBlocks][2];
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
       const u32 row = (first_block + i / 2) * kProductRows + warp * 16 + i % 2 * 8 + lane / 4;
       row_offsets[i / 2][i % 2] =
-          rows.weight_offset(row / Rows::kBoxChannels, row % Rows::kBoxChannels);
+          job.rows.weight_offset(row / Rows::kBoxChannels, row % Rows::kBoxChannels);
     }
 #pragma unroll
     for (int column = 0; column < kWidth; column += 8) {
-      const int column_offset = columns.weight_offset(
+      const int column_offset = job.columns.weight_offset(
           column / Columns::kBoxChannels, column % Columns::kBoxChannels + lane % 4 * 2);
 #pragma unroll
       for (int i = 0; i < 2 * kBlocks; ++i) {
@@ -211,16 +240,24 @@ struct Wgrad {
     if (warp < 4) {
       shrink_registers<Config::kProducerRegisters>();
       if (warp == 0) {
-        if (is_elected_lane()) copy();
+        if (is_elected_lane()) for_each_job([&](const Job& job) { copy(job); });
       } else if constexpr (kRewritten) {
-        rewrite(warp - 1);
+        for_each_job([&](const Job& job) { rewrite(job, warp - 1); });
       }
     } else {
       grow_registers<Config::kConsumerRegisters>();
       const int first_block = (warp / 4 - 1) * kBlocks;
-      Sums sums;
-      multiply(sums, first_block);
-      store(sums, first_block);
+      for_each_job([&](const Job& job) {
+        Sums sums;
+        multiply(job, sums, first_block);
+        store(job, job.part, sums, first_block);
+        // A streamed tile may have fewer blocks than others. Its last one zeroes the spare parts.
+        if (job.end_step < Config::kSteps) return;
+#pragma unroll 1
+        for (int unused = job.part + 1; unused < Config::kParts; ++unused) {
+          store(job, unused, Sums{}, first_block);
+        }
+      });
     }
   }
 };

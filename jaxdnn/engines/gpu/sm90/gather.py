@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.gpu.builder import CallBuilder, Constant, Table
+from jaxdnn.engines.gpu.cost import transpose_seconds
 from jaxdnn.engines.gpu.plan import LAUNCH_SECONDS, GpuPlan
 from jaxdnn.engines.gpu.sm90 import hardware, operand
 from jaxdnn.engines.gpu.sm90.hardware import PRODUCT_DEPTH_BYTES, PRODUCT_ROWS, ROW_BYTES
@@ -35,6 +36,13 @@ class GatherPlan(GpuPlan[ConvProblem]):
     pixels: int
     take_turns: bool
     staged: int  # the pixels that pass through the epilogue's staging area at once
+    # Whether a channels-first tensor is taken as it lies, and not transposed by XLA.
+    planar_source: bool = False
+    planar_target: bool = False
+
+    @property
+    def transforms(self) -> bool:
+        return self.planar_source or self.problem.prologues[0] is not None
 
     @functools.cached_property
     def walk(self) -> Walk:
@@ -87,7 +95,7 @@ class GatherPlan(GpuPlan[ConvProblem]):
         weight_bytes, steps = self.tile_channels * ROW_BYTES, self.chunks * len(self.walk.taps)
         taps_per_box = len(self.walk.taps) / len(self.walk.boxes)
         # A stage that is being transformed is neither loading nor being multiplied.
-        busy = 1.5 if self.problem.prologues[0] else 1
+        busy = 1.5 if self.transforms else 1
         options = []
         for sources in range(2, hardware.MAX_STAGES + 1):
             weights = (room - sources * self.source_stage_bytes) // weight_bytes
@@ -110,7 +118,7 @@ class GatherPlan(GpuPlan[ConvProblem]):
         vector = 16 // self.problem.out_dtype.itemsize
         constant, per_vector = operand.held_registers(self.epilogue, vector)
         sums = vector * len(self.epilogue.sums)
-        room = hardware.registers(self.problem.prologues[0] is not None)[1]
+        room = hardware.registers(self.transforms)[1]
         room -= _SPARE_REGISTERS + sums
         if room < self.blocks * self.pixels // 2:
             return 0
@@ -136,7 +144,8 @@ class GatherPlan(GpuPlan[ConvProblem]):
             hardware.transform_cycles(
                 problem.prologues[0], problem.dtype.itemsize, boxes * self.box_rows
             )
-            + boxes * hardware.SHARE_CYCLES * bool(problem.prologues[0]),
+            + boxes * hardware.SHARE_CYCLES * bool(problem.prologues[0])
+            + boxes * self.box_rows * hardware.PLANAR_ROW_CYCLES * self.planar_source,
             rings.lookahead,
         )
         epilogue = len(self.walk.phases) * self._epilogue_cycles()
@@ -149,12 +158,17 @@ class GatherPlan(GpuPlan[ConvProblem]):
             -(-self.point_tiles // self.walkers) * tile + self.take_turns * epilogue / 2
         )
         memory = problem.bytes_moved / self.device.bandwidth
-        launches = hardware.START_SECONDS + LAUNCH_SECONDS * bool(self.epilogue.sums)
-        return launches + hardware.overlapped(cycles / hardware.CLOCK, memory)
+        others = hardware.START_SECONDS + LAUNCH_SECONDS * bool(self.epilogue.sums)
+        if not self.planar_source:
+            others += transpose_seconds(self.device, problem.source, problem.dtype.itemsize)
+        if not self.planar_target:
+            others += transpose_seconds(self.device, problem.target, problem.out_dtype.itemsize)
+        return others + hardware.overlapped(cycles / hardware.CLOCK, memory)
 
     def _epilogue_cycles(self) -> float:
         vector = 16 // self.problem.out_dtype.itemsize
         work = hardware.EPILOGUE_CYCLES * hardware.vector_instructions(self.epilogue, vector)
+        work += hardware.PLANAR_STORE_CYCLES * self.planar_target
         if operand.held_registers(self.epilogue, vector)[1]:
             work += hardware.LOAD_CYCLES / self.epilogue_batch
         return self.pixels // self.staged * (hardware.PASS_CYCLES + self.vectors_per_thread * work)
@@ -189,19 +203,26 @@ class GatherPlan(GpuPlan[ConvProblem]):
         builder = CallBuilder(problem.label, self.device.arch)
         prologue = problem.prologues[0]
         source = operand.add_operand(
-            builder, prologue, problem.source, problem.dtype, walk, self.box_rows
+            builder,
+            prologue,
+            problem.source,
+            problem.dtype,
+            walk,
+            self.box_rows,
+            self.planar_source,
         )
         weights = self._add_weights(builder)
         parts = self.walkers * (2 if self.take_turns else 1)
         axes = spatial_axes(problem.conv, problem.role)
         stored = [(epilogue.ops[output.value], output.dtype) for output in epilogue.outputs]
-        producer_registers, consumer_registers = hardware.registers(prologue is not None)
+        producer_registers, consumer_registers = hardware.registers(self.transforms)
         constants: dict[str, Constant] = {
             "Source": builder.group(source),
-            "Epilogue": builder.epilogue(epilogue, problem.target, parts),
+            "Epilogue": builder.epilogue(epilogue, problem.target, parts, self.planar_target),
             **weights,
             "kOutType": problem.out_dtype,
-            "kStoresAnchor": stored == [(Op("anchor"), problem.out_dtype)],
+            "kStoresAnchor": not self.planar_target
+            and stored == [(Op("anchor"), problem.out_dtype)],
             "kBlocks": self.blocks,
             "kPixels": self.pixels,
             "kTakeTurns": self.take_turns,
@@ -246,16 +267,21 @@ def _starts(counts: list[int]) -> Table:
 def gather_plans(problem: ConvProblem, device: Device) -> Iterator[GatherPlan]:
     boxes_before = None
     padded_channels = -(-problem.target.channels // PRODUCT_ROWS) * PRODUCT_ROWS
+    layouts = [
+        (True, False)
+        if tensor.is_planar and not problem.is_fused and not isinstance(tensor, operand.Windows)
+        else (False,)
+        for tensor in (problem.source, problem.target)
+    ]
     for shifted in range(len(problem.conv.in_size) + 1):
         path = walk(problem.conv, problem.role, shifted)
         if path.refusal or len(path.boxes) == boxes_before:
             continue
         boxes_before = len(path.boxes)
-        for (blocks, pixels), take_turns, passes in itertools.product(
-            _TILES, (False, True), (1, 2, 4)
-        ):
+        options = itertools.product(_TILES, (False, True), (1, 2, 4), *layouts)
+        for (blocks, pixels), take_turns, passes, *planar in options:
             plan = GatherPlan(
-                problem, device, shifted, blocks, pixels, take_turns, pixels // passes
+                problem, device, shifted, blocks, pixels, take_turns, pixels // passes, *planar
             )
             if (
                 plan.staged % 16 == 0

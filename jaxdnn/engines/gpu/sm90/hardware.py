@@ -8,6 +8,7 @@ PRODUCT_ROWS = 64
 PRODUCT_DEPTH_BYTES = 32
 BARRIER_BYTES = 1024  # room for every ring's barriers
 MAX_STAGES = 12
+L2_BYTES = 40e6
 
 # Fitted to the times of many plans of many layers, bare and fused. Cycles are one core's.
 CLOCK = 1.91e9  # what the card holds under matrix work
@@ -24,6 +25,8 @@ EPILOGUE_CYCLES = 5  # for each instruction of a warp in the epilogue
 PASS_CYCLES = 560  # for each pass through the staging area
 LOAD_CYCLES = 1800  # for a batch of the epilogue's loads
 STORE_CYCLES = 23  # for each column of a block of dw
+PLANAR_ROW_CYCLES = 14  # for three warps to fetch a row of a channels-first source
+PLANAR_STORE_CYCLES = 120  # for each vector of a channels-first target
 OVERLAP = 3.1  # see `overlapped`
 
 

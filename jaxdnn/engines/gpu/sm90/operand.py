@@ -77,10 +77,11 @@ def add_operand(
     dtype: np.dtype,
     walk: Walk,
     box_rows: int,
+    planar: bool = False,
 ) -> dict[str, Constant]:
     program = prologue or Program.load(dtype)
     stored = tensor.stored if isinstance(tensor, Windows) else tensor
-    program_type = builder.prologue(program, stored)
+    program_type = builder.prologue(program, stored, planar)
     is_flat = walk.is_flat and box_rows <= _MAX_TILED_ROWS and stored is tensor
     data_type = map_type(dtype, goes_to_tensor_cores=prologue is None)
     axes = walk.axes[::-1]
@@ -97,15 +98,15 @@ def add_operand(
     maps = [
         builder.tensor_map(TensorMap(buffer, data_type, dims, strides, box, steps, *corners))
         for each, buffer in zip(program.inputs, program_type.inputs, strict=True)
-        if each.varies is Varies.FULLY
+        if each.varies is Varies.FULLY and not planar
     ]
     return {
         "Prologue": program_type,
         "kType": dtype,
         "kChannels": tensor.channels,
-        "kTransformed": prologue is not None,
-        "kCopiedInputs": len(maps),
-        "kFirstMap": maps[0],
+        "kTransformed": planar or prologue is not None,
+        "kCopiedInputs": copied_inputs(prologue),
+        "kFirstMap": min(maps, default=0),
         "kFlat": is_flat,
         "kRank": len(walk.axes),
         "kBatch": walk.batch,

@@ -14,12 +14,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdnn.engines.gpu.plan import LAUNCH_SECONDS
+from jaxdnn.engines.gpu.plan import LAUNCH_SECONDS, GpuPlan
 from jaxdnn.engines.gpu.sm90.hardware import ROW_BYTES
 from jaxdnn.engines.gpu.sm90.operand import Windows
 from jaxdnn.engines.solver import Plan
 from jaxdnn.problems.conv import Conv, ConvProblem, Role
 from jaxdnn.problems.tensor import Activation
+from jaxdnn.runtime.gpu_call import GpuCall
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,7 +88,11 @@ def _resize(array: jax.Array, shape: Sequence[int], lows: Sequence[int] = ()) ->
 
 @dataclasses.dataclass(frozen=True)
 class RepackedPlan(Plan[ConvProblem]):
-    inner: Plan[ConvProblem]
+    inner: GpuPlan[ConvProblem]
+
+    @property
+    def call(self) -> GpuCall:
+        return self.inner.call
 
     @property
     def _windows(self) -> Windows | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.gpu.builder import FLOAT32
+from jaxdnn.engines.gpu.plan import GpuPlan
 from jaxdnn.engines.gpu.sm90 import operand
 from jaxdnn.engines.gpu.sm90.gather import gather_plans
 from jaxdnn.engines.gpu.sm90.repack import RepackedPlan, channel_multiple, repacked_forms
@@ -16,7 +17,7 @@ from jaxdnn.problems.conv import ConvProblem, Role
 _MAX_TAPS = 2048  # their tables are in constant memory
 
 
-def _direct_plans(problem: ConvProblem, device: Device) -> Iterator[Plan[ConvProblem]]:
+def _direct_plans(problem: ConvProblem, device: Device) -> Iterator[GpuPlan[ConvProblem]]:
     return (wgrad_plans if problem.role is Role.WGRAD else gather_plans)(problem, device)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.gpu.builder import FLOAT32, CallBuilder, Constant, Table
+from jaxdnn.engines.gpu.cost import transpose_seconds
 from jaxdnn.engines.gpu.plan import LAUNCH_SECONDS, GpuPlan
 from jaxdnn.engines.gpu.sm90 import hardware, operand
 from jaxdnn.engines.gpu.sm90.hardware import PRODUCT_DEPTH_BYTES, PRODUCT_ROWS, ROW_BYTES
@@ -47,7 +48,7 @@ class WgradPlan(GpuPlan[ConvProblem]):
     blocks: int
     width: int
     pixels: int  # in one stage
-    splits: int
+    splits: int  # of each tile's pixels; 0 to deal all tiles' steps out evenly over the cores
 
     @functools.cached_property
     def sides(self) -> tuple[Side, Side]:
@@ -68,6 +69,20 @@ class WgradPlan(GpuPlan[ConvProblem]):
     @property
     def steps(self) -> int:
         return -(-self.problem.source.pixels // self.pixels)
+
+    @property
+    def grid_blocks(self) -> int:
+        return self.tiles * self.splits or self.device.cores
+
+    @functools.cached_property
+    def parts(self) -> int:
+        """The most blocks that work on one tile."""
+
+        def owner(step: int) -> int:
+            return ((step + 1) * self.grid_blocks - 1) // (self.tiles * self.steps)
+
+        starts = range(0, self.tiles * self.steps, self.steps)
+        return self.splits or max(owner(at + self.steps - 1) - owner(at) + 1 for at in starts)
 
     @property
     def stages(self) -> int:
@@ -95,14 +110,22 @@ class WgradPlan(GpuPlan[ConvProblem]):
             1, products, self.width, boxes, boxes * self.pixels, rewrite, lookahead
         )
         store = self.blocks * self.width * hardware.STORE_CYCLES + hardware.LATENCY_CYCLES
-        waves = -(-self.tiles * self.splits // self.device.cores)
-        cycles = waves * (-(-self.steps // self.splits) * step + store)
+        if self.splits:
+            waves = -(-self.grid_blocks // self.device.cores)
+            cycles = waves * (-(-self.steps // self.splits) * step + store)
+        else:
+            cycles = (
+                self.tiles * (self.steps * step + self.parts * store) / self.grid_blocks + store
+            )
         memory = problem.bytes_moved / self.device.bandwidth
         seconds = hardware.START_SECONDS + hardware.overlapped(cycles / hardware.CLOCK, memory)
-        if self.splits > 1:
-            partials = 4 * self.splits * math.prod(problem.conv.w_shape)
+        if self.parts > 1:
+            partials = 4 * self.parts * math.prod(problem.conv.w_shape)
             seconds += LAUNCH_SECONDS + partials / self.device.bandwidth
-        return seconds
+        return seconds + sum(
+            transpose_seconds(self.device, tensor, itemsize)
+            for tensor in (problem.source, problem.target)
+        )
 
     def build(self) -> GpuCall:
         problem, conv = self.problem, self.problem.conv
@@ -128,8 +151,8 @@ class WgradPlan(GpuPlan[ConvProblem]):
         x |= {"kTaps": conv.taps, "kChannelStride": strides.in_channel}
         x["tap_offsets"] = Table([tap_offsets[tap.number] for tap in x_walk.taps])
         target = builder.buffer(Access.RESULT, conv.w_shape, problem.out_dtype, order)
-        if self.splits > 1:
-            target = builder.partial_sums([target], self.splits)
+        if self.parts > 1:
+            target = builder.partial_sums([target], self.parts)
         producer_registers, consumer_registers = hardware.registers(self.rewrites)
         constants: dict[str, Constant] = {
             "Rows": builder.group(x if self.x_on_rows else dy),
@@ -139,9 +162,11 @@ class WgradPlan(GpuPlan[ConvProblem]):
             "kPixels": self.pixels,
             "kStages": self.stages,
             "kSteps": self.steps,
-            "kSplits": self.splits,
+            "kParts": self.parts,
+            "kStreamed": not self.splits,
+            "kGridBlocks": self.grid_blocks,
             "kTarget": target,
-            "kOutType": FLOAT32 if self.splits > 1 else problem.out_dtype,
+            "kOutType": FLOAT32 if self.parts > 1 else problem.out_dtype,
             "kWeights": math.prod(conv.w_shape),
             "kSharedBytes": self.device.shared_bytes,
             "kProducerRegisters": producer_registers,
@@ -151,7 +176,7 @@ class WgradPlan(GpuPlan[ConvProblem]):
             "sm90/wgrad.cuh",
             "wgmma_wgrad",
             constants,
-            self.tiles * self.splits,
+            self.grid_blocks,
             hardware.THREADS,
             self.device.shared_bytes,
             takes_tensor_maps=True,
@@ -178,3 +203,11 @@ def wgrad_plans(problem: ConvProblem, device: Device) -> Iterator[WgradPlan]:
         splits = {min(plan.steps, count * device.cores // plan.tiles) for count in waves}
         for count in sorted(splits - {0}):
             yield dataclasses.replace(plan, splits=count)
+        # Streamed blocks are at different pixels, so they share only what the L2 cache holds.
+        is_small = problem.bytes_moved < hardware.L2_BYTES and fewest_splits == 1
+        if (
+            is_small
+            and 3 * plan.tiles > device.cores
+            and plan.tiles * plan.steps >= 8 * device.cores
+        ):
+            yield dataclasses.replace(plan, splits=0)
