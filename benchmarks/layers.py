@@ -34,6 +34,10 @@ class Peers(NamedTuple):
     torch_us: float | None = None
     floor_us: float | None = None
 
+    @property
+    def best_us(self) -> float | None:
+        return min(filter(None, (self.jax_us, self.torch_us)), default=None)
+
 
 @dataclasses.dataclass
 class Row:
@@ -50,10 +54,9 @@ class Row:
     @property
     def ratios(self) -> list[float | None]:
         """The speed-ups over stock JAX and over the best peer, and the time over the floor."""
-        stock, torch, floor = self.peers
-        if self.jaxdnn_us is None or stock is None or floor is None:
+        (stock, _, floor), best = self.peers, self.peers.best_us
+        if self.jaxdnn_us is None or stock is None or best is None or floor is None:
             return [None] * 3
-        best = min(stock, torch or stock)
         return [stock / self.jaxdnn_us, best / self.jaxdnn_us, self.jaxdnn_us / floor]
 
 
@@ -171,18 +174,20 @@ def measure_all(layers: Sequence[Layer], options: argparse.Namespace) -> Iterato
 _TITLES = ("jaxdnn_us", "jax_us", "torch_us", "floor_us", "vs_jax", "vs_best", "/floor")
 
 
-def _cells(values: Sequence[float | None], style: str) -> str:
-    return "".join(("-" if value is None else format(value, style)).rjust(9) for value in values)
+def cells(values: Sequence[float | None], style: str, width: int = 9) -> str:
+    return "".join(
+        ("-" if value is None else format(value, style)).rjust(width) for value in values
+    )
 
 
 def print_row(row: Row, options: argparse.Namespace) -> None:
-    cells = _cells([row.jaxdnn_us, *row.peers], ".1f") + _cells(row.ratios, ".2f")
+    figures = cells([row.jaxdnn_us, *row.peers], ".1f") + cells(row.ratios, ".2f")
     if options.check:
-        cells += _cells([row.difference], ".1e")
+        figures += cells([row.difference], ".1e")
     engine = row.engine if len(options.engine) > 1 else ""
     kernel = row.kernel.removeprefix("jaxdnn_").partition(f"_{row.which}")[0]
     notes = " ".join(filter(None, (engine, kernel, row.failure)))
-    print(f"{row.name:<20} {row.which} {cells} {notes}", flush=True)
+    print(f"{row.name:<20} {row.which} {figures} {notes}", flush=True)
 
 
 def print_means(rows: Sequence[Row]) -> None:
@@ -193,8 +198,10 @@ def print_means(rows: Sequence[Row]) -> None:
             chosen = [row for row in chosen if which in (row.which, "all")]
             good: list[Any] = [row.ratios for row in chosen if not row.failure]
             means = [statistics.geometric_mean(column) for column in zip(*good, strict=True)]
-            cells = _cells(means or [None] * 3, ".2f")
-            print(f"{family:<10} {which:<6}{cells}  {engine}, {len(good)} of {len(chosen)} passes")
+            figures = cells(means or [None] * 3, ".2f")
+            print(
+                f"{family:<10} {which:<6}{figures}  {engine}, {len(good)} of {len(chosen)} passes"
+            )
 
 
 def csv_record(row: Row) -> dict[str, object]:
@@ -210,7 +217,7 @@ def csv_record(row: Row) -> dict[str, object]:
     }
 
 
-def read_peers(path: str) -> dict[tuple[str, str], Peers]:
+def read_peers(path: str | Path) -> dict[tuple[str, str], Peers]:
     with open(path, newline="") as file:
         return {
             (row["name"], row["pass"]): Peers(
@@ -221,36 +228,47 @@ def read_peers(path: str) -> dict[tuple[str, str], Peers]:
         }
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.layers", description=__doc__)
+def add_selection_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("layers", type=Path, help="a CSV such as benchmarks/layers.csv")
     add("--family", nargs="+", help="only these families")
     add("--name", nargs="+", default=["*"], help="only names that match one of these patterns")
     add("--sample", type=int, help="only this many layers, drawn with a fixed seed")
     add("--passes", nargs="+", choices=PASSES, default=list(PASSES))
+    add("--tiny", action="store_true", help="shrink every layer, to try the command")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.layers", description=__doc__)
+    add = parser.add_argument
+    add("layers", type=Path, help="a CSV such as benchmarks/layers.csv")
+    add_selection_options(parser)
     add("--engine", nargs="+", default=["native"], help="each gets a row: ENGINE[/SOLVER[/RANK]]")
     add("--peers", type=read_peers, default={}, help="a CSV of peers' figures, not to rerun them")
     add("--no-torch", dest="torch", action="store_false", help="leave PyTorch out")
     add("--check", action="store_true", help="compare each result with stock JAX's")
     add("--csv", default=os.devnull, help="write the rows here too, in a form that --peers reads")
     add("--jobs", type=int, default=timing.JOBS, help="programs to compile at once")
-    add("--tiny", action="store_true", help="shrink every layer, to try the command")
     return parser
 
 
-def select_layers(options: argparse.Namespace) -> list[Layer]:
+def select(everything: Sequence[Any], options: argparse.Namespace) -> list[Any]:
+    """Filters things that have a family and a name."""
     layers = [
-        layer.shrunk() if options.tiny else layer
-        for layer in read_layers(options.layers)
+        layer
+        for layer in everything
         if options.family is None or layer.family in options.family
         if any(fnmatch.fnmatch(layer.name, pattern) for pattern in options.name)
     ]
     if options.sample is not None:
         layers = random.Random(0).sample(layers, min(options.sample, len(layers)))
     if not layers:
-        raise ValueError(f"No layer of {options.layers} was selected.")
+        raise ValueError("No layer was selected.")
     return layers
+
+
+def select_layers(options: argparse.Namespace) -> list[Layer]:
+    layers = select(read_layers(options.layers), options)
+    return [layer.shrunk() for layer in layers] if options.tiny else layers
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -4,7 +4,6 @@ import functools
 import math
 import os
 import statistics
-import time
 import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,28 +12,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdnn.tuning import clock
+
 ROUNDS = 5
 JOBS = os.cpu_count() or 1
 _PATIENCE_SECONDS = 3.0  # stock JAX has passes that take many seconds on a CPU
-_UNCACHED_BYTES = 200e6  # four times an H100's L2
+_H100 = "NVIDIA H100 80GB HBM3"
 
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def on_h100() -> bool:
+    """Whether the recorded figures are for this device."""
+    return jax.devices()[0].device_kind == _H100
+
+
 def seconds_per_call(
     call: Callable[[], Any], wait: Callable[[Any], Any] = jax.block_until_ready
 ) -> float:
     """The median over rounds of calls queued back to back. `wait` gets a round's last result."""
-
-    def one_round(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls - 1):
-            call()
-        wait(call())
-        return (time.perf_counter() - start) / calls
-
+    one_round = functools.partial(clock.time_round, call, wait=wait)
     one_round(1)
     estimate = one_round(1)
     if estimate > _PATIENCE_SECONDS:
@@ -46,8 +45,7 @@ def seconds_per_call(
 
 
 def input_sets(bytes_moved: int) -> int:
-    """How many sets of inputs to rotate through, so that a GPU's L2 cache does not hold them."""
-    return 2 if on_cpu() else min(8, max(2, math.ceil(_UNCACHED_BYTES / bytes_moved)))
+    return clock.input_sets(bytes_moved, most=2 if on_cpu() else 8)
 
 
 class Rates(NamedTuple):
@@ -56,7 +54,7 @@ class Rates(NamedTuple):
 
 
 # What the recorded peers' floors were worked out from.
-_RECORDED_RATES = {"NVIDIA H100 80GB HBM3": Rates(3.0e12, 798e12)}
+_RECORDED_RATES = {_H100: Rates(3.0e12, 798e12)}
 
 
 @functools.cache

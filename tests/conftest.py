@@ -9,6 +9,10 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Enough to test sharding.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
+# No test may read or change what its user has tuned.
+_tuning = tempfile.TemporaryDirectory(prefix="jaxdnn-tuning-", ignore_cleanup_errors=True)
+os.environ["JAXDNN_TUNING_DIR"] = os.path.join(_tuning.name, "store")
+
 if "JAXDNN_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="jaxdnn-tests-", ignore_cleanup_errors=True)
     os.environ["JAXDNN_CACHE_DIR"] = _cache.name

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.registry import SOLVERS
 from jaxdnn.engines.solver import Plan, Problem, Solver
+from jaxdnn.tuning import store
 
 ENGINES = ("native", "deterministic", "xla")
+TUNED = "tuned"  # the reason for a choice that `jaxdnn.tune` stored
 
 
 class UnsupportedError(ValueError):
@@ -31,6 +33,16 @@ class Choice(NamedTuple):
     solver: str | None  # None, like `plan`, for the xla engine
     plan: Plan[Any] | None
     reason: str
+
+
+class Candidate(NamedTuple):
+    solver: str
+    rank: int  # among its solver's plans
+    plan: Plan[Any]
+
+    @property
+    def name(self) -> tuple[str, str]:
+        return self.solver, self.plan.config
 
 
 def parse_engine(engine: str | None) -> Request:
@@ -63,6 +75,17 @@ def ranked_plans(solver: Solver[Any], problem: Problem, device: Device) -> list[
     return sorted(solver.plans(problem, device), key=lambda plan: plan.seconds)
 
 
+def candidates(problem: Problem, device: Device) -> list[Candidate]:
+    """Every able solver's plans, from the cost model's choice for the `native` engine down."""
+    found = [
+        Candidate(solver.name, rank, plan)
+        for solver in solvers_for(problem)
+        if solver.refusal(problem, device) is None
+        for rank, plan in enumerate(ranked_plans(solver, problem, device))
+    ]
+    return sorted(found, key=lambda candidate: candidate.plan.seconds)
+
+
 def refusal(solver: Solver[Any], problem: Problem, device: Device, request: Request) -> str | None:
     reason, limit = solver.refusal(problem, device), request.workspace_limit
     if reason is None and limit is not None:
@@ -73,7 +96,30 @@ def refusal(solver: Solver[Any], problem: Problem, device: Device, request: Requ
 
 
 @functools.lru_cache(maxsize=8192)
-def choose(problem: Problem, device: Device, engine: str | None = None) -> Choice:
+def choose(
+    problem: Problem, device: Device, engine: str | None = None, *, tuned: bool = True
+) -> Choice:
+    """Stored tuning results change only which of our plans runs, never whether one does.
+
+    Whatever weighs one problem against another passes `tuned=False`, so that tuning does not
+    change which problems there are.
+    """
+    if not tuned:
+        return _cheapest(problem, device, engine)
+    choice, request = choose(problem, device, engine, tuned=False), parse_engine(engine)
+    is_forced = any(solver.name == request.solver for solver in solvers_for(problem))
+    entry = None if choice.engine != "native" or is_forced else store.read(problem, device)
+    if entry is None:
+        return choice
+    limit = request.workspace_limit
+    for each in candidates(problem, device):
+        is_stored = each.name == (entry.solver, entry.config)
+        if is_stored and (limit is None or each.plan.workspace_bytes <= limit):
+            return Choice("native", each.solver, each.plan, TUNED)
+    return choice
+
+
+def _cheapest(problem: Problem, device: Device, engine: str | None) -> Choice:
     """A forced solver binds only the kind of problem that it solves."""
     request = parse_engine(engine)
     if request.engine == "xla":

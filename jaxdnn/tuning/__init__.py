@@ -1,0 +1,1 @@
+"""Times the plans of a problem, checks their results, and remembers the fastest."""

@@ -1,0 +1,105 @@
+"""Random operands for a problem, and the distance between two results. Both stay on the device."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxdnn.problems.conv import ConvProblem, Role
+from jaxdnn.problems.map import MapProblem
+from jaxdnn.problems.pointwise import Program
+from jaxdnn.problems.pool import PoolProblem
+from jaxdnn.problems.tensor import Activation
+from jaxdnn.testing.accuracy import error_bound
+from jaxdnn.tuning.reference import AnyProblem
+
+# Fused work jumps, at a ReLU's gradient say, so two roundings of one sum can end far apart. With
+# this few distinct values the sums are exact in any order.
+_FUSED_LEVELS = 16
+_PLAIN_LEVELS = 2**16
+_NEED_POSITIVES = frozenset({"log", "sqrt", "rsqrt", "pow", "div"})
+_LARGEST_COMPARED = 1e12  # so that sums of squares stay finite
+
+
+class Operand(NamedTuple):
+    """Its values are the middles of `levels` equal parts of the interval from `low` to `high`."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    levels: int
+    low: float = -1.0
+    high: float = 1.0
+
+    def arguments(self, seed: int) -> tuple[np.uint32, np.ndarray]:
+        """For `draw`, which so compiles once for each shape and type."""
+        step = (self.high - self.low) / self.levels
+        return np.uint32(seed), np.array([self.levels, step, self.low + step / 2], np.float32)
+
+
+def operands_of(problem: AnyProblem) -> list[Operand]:
+    """In the order that the problem's plans take them."""
+    if isinstance(problem, MapProblem):
+        return _inputs(problem.program, problem.tensor, _FUSED_LEVELS)
+    levels = _FUSED_LEVELS if problem.epilogue or any(problem.prologues) else _PLAIN_LEVELS
+    first, second = (program or Program.load(problem.dtype) for program in problem.prologues)
+    operands = _inputs(first, problem.source, levels)
+    if isinstance(problem, PoolProblem):
+        pool = problem.pool
+        if problem.chooses_again:
+            operands += _inputs(second, problem.target, levels)
+        elif problem.is_gradient and problem.with_choices:
+            operands.append(Operand(pool.y.shape, pool.choice_dtype, pool.taps, 0, pool.taps))
+    elif problem.role is Role.WGRAD:
+        operands += _inputs(second, problem.target, levels)
+    else:
+        # Keeps the result near 1, where an epilogue's functions do not saturate.
+        terms = math.prod(problem.conv.w_shape) // problem.target.channels
+        scale = 2.0 ** (1 - terms.bit_length() // 2)
+        operands.append(Operand(problem.conv.w_shape, problem.dtype, levels, -scale, scale))
+    if problem.epilogue:
+        operands += _inputs(problem.epilogue, problem.target, levels)
+    return operands
+
+
+def _inputs(program: Program, tensor: Activation, levels: int) -> list[Operand]:
+    positive = any(op.name in _NEED_POSITIVES for op in program.ops)
+    return [
+        Operand(each.varies.shape(tensor), each.dtype, levels)._replace(
+            low=0.0 if positive and each.dtype != np.bool_ else -1.0
+        )
+        for each in program.inputs
+    ]
+
+
+def draw(shape: tuple[int, ...], dtype: np.dtype, seed: jax.Array, grid: jax.Array) -> jax.Array:
+    """Hashes each element's index, which compiles far sooner than `jax.random`."""
+    bits = lax.iota(jnp.uint32, math.prod(shape)) + seed * np.uint32(0x9E3779B9)
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F):
+        bits = (bits ^ (bits >> 15)) * np.uint32(multiplier)
+    levels, step, first = grid
+    values = jnp.floor((bits >> 12).astype(jnp.float32) * (levels / 2**20)) * step + first
+    return (values > 0 if dtype == np.bool_ else values.astype(dtype)).reshape(shape)
+
+
+def distance(actual: jax.Array, expected: jax.Array) -> jax.Array:
+    """The relative L2 error. It is infinite unless both are finite in the same places."""
+    actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
+    finite = jnp.isfinite(expected)
+    got, wanted = (
+        jnp.where(finite, jnp.clip(each, -_LARGEST_COMPARED, _LARGEST_COMPARED), 0)
+        for each in (actual, expected)
+    )
+    error = jnp.where(jnp.isfinite(actual) == finite, jnp.square(got - wanted), jnp.inf).sum()
+    return jnp.where(error == 0, 0, jnp.sqrt(error / jnp.square(wanted).sum()))
+
+
+def tolerance(problem: AnyProblem, result_dtypes: list[np.dtype]) -> float:
+    """Both results may be off by the bound. XLA's float32 is held only to TF32's."""
+    dtypes = [np.dtype(np.float32), *result_dtypes]
+    if isinstance(problem, ConvProblem):
+        dtypes += [problem.dtype, problem.out_dtype]
+    floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
+    return 2 * error_bound(*floats, allow_tf32=True)
