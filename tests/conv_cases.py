@@ -88,6 +88,11 @@ LAYERS = [
     Case("multiplier", layer(2, (9, 9), 6, 18, 3, pad=1, groups=6)),
     Case("resnext", layer(2, (8, 8), 128, 128, 3, pad=1, groups=32), BF16),
     Case("regnet", layer(2, (7, 7), 168, 168, 3, 2, 1, groups=7)),
+    Case("wide_groups", layer(3, (9, 7), 144, 216, 3, pad=1, groups=3), BF16),
+    Case(
+        "wider_groups", layer(2, (8, 8), 256, 512, 3, 2, 1, groups=2, groups_on_w_input=True), F16
+    ),
+    Case("ensemble", layer(4, (8, 8), 72, 120, 3, pad=1, groups=3, groups_are_mapped=True), BF16),
     Case("one_pixel", layer(1, (1, 1), 64, 64, 3, pad=1), BF16),
     Case("one_channel", layer(2, (13, 5), 1, 1, 3, pad=1)),
     Case("whole_image", layer(5, (7, 7), 32, 24, 7), F16),
@@ -107,6 +112,7 @@ NAN_CASES = [
     Case("depthwise_s2", layer(2, (9, 10), 24, 24, 5, 2, 2, groups=24), BF16),
     Case("stem", layer(2, (15, 14), 3, 16, 5, 2, 2), F16),
     Case("dilated", layer(2, (40,), 16, 8, 3, pad=2, dilation=2), BF16),
+    Case("wide_groups", layer(2, (9, 10), 96, 96, 3, pad=1, groups=2), BF16),
     Case("skipping", layer(2, (9, 10), 16, 16, 2, 3), BF16),
 ]
 

@@ -10,6 +10,7 @@ from jaxdnn.engines.device import H100
 from jaxdnn.engines.gpu.sm90.operand import Windows
 from jaxdnn.engines.gpu.sm90.repack import RepackedPlan, repacked_forms
 from jaxdnn.engines.gpu.sm90.solver import WgmmaSolver
+from jaxdnn.engines.gpu.sm90.stacked import StackedPlan, stacked_form
 from jaxdnn.engines.gpu.sm90.walk import spatial_axes, walk
 from jaxdnn.problems.conv import Conv, Role
 from jaxdnn.testing import conv_reference, random_operands, relative_error
@@ -88,6 +89,10 @@ def read_windows(stored, windows):
     return np.pad(view, padding).transpose(np.argsort(windows.channels_last))
 
 
+def plain(conv):
+    return Conv(**{field.name: getattr(conv, field.name) for field in dataclasses.fields(Conv)})
+
+
 @dataclasses.dataclass
 class ReferencePlan:
     problem: object
@@ -98,10 +103,7 @@ class ReferencePlan:
         if isinstance(conv.x, Windows):
             x_at = int(role is Role.WGRAD)
             operands[x_at] = read_windows(operands[x_at], conv.x)
-        plain = Conv(
-            **{field.name: getattr(conv, field.name) for field in dataclasses.fields(Conv)}
-        )
-        return [jnp.asarray(conv_reference(plain, role, *operands), F32)]
+        return [jnp.asarray(conv_reference(plain(conv), role, *operands), F32)]
 
 
 @pytest.mark.parametrize("role", Role)
@@ -139,3 +141,33 @@ def test_tensor_maps_are_within_the_drivers_limits(role):
                 assert extent + each.dims[0] * buffer.dtype.itemsize <= buffer.nbytes
                 checked += 1
     assert checked > 100
+
+
+@dataclasses.dataclass
+class GroupByGroupPlan:
+    problem: object
+
+    def run(self, first, second):
+        stacked, role = self.problem.conv, self.problem.role
+        channels = (stacked.group_in_channels, stacked.group_out_channels)
+        conv = dataclasses.replace(
+            plain(stacked), in_channels=channels[0], out_channels=channels[1], groups=1
+        )
+        x, w, y = stacked.x_axes[0], stacked.w_axes[stacked.groups_on_w_input], stacked.y_axes[0]
+        axes = {Role.FPROP: (x, w, y), Role.DGRAD: (y, w, x), Role.WGRAD: (y, x, w)}[role]
+        parts = (
+            np.split(np.asarray(a), stacked.groups, axis)
+            for a, axis in zip((first, second), axes, strict=False)
+        )
+        results = [conv_reference(conv, role, *pair) for pair in zip(*parts, strict=True)]
+        return [jnp.asarray(np.concatenate(results, axes[2]), F32)]
+
+
+@pytest.mark.parametrize("role", Role)
+def test_stacked_groups_compute_the_same(role):
+    for case in [case for case in RANDOM_CASES if case.conv.groups > 1][:6]:
+        problem = Case("", case.conv).problem(role)
+        operands = random_operands(problem)
+        plan = StackedPlan(problem, H100, GroupByGroupPlan(stacked_form(problem)))
+        (actual,) = plan.run(*map(jnp.asarray, operands))
+        assert relative_error(actual, conv_reference(case.conv, role, *operands)) < 1e-6

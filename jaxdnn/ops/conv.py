@@ -206,6 +206,9 @@ def _batch(
         entries = [(n, batching.bdim_at_front(a, axis, size), 0) for n, a, axis in entries]
         unmapped = None
     conv, places = _folding(problem.conv, unmapped, size)
+    if unmapped is None and problem.conv.groups == 1:
+        leading = all(axis == 0 for name, _, axis in entries if name != "w")
+        conv = dataclasses.replace(conv, groups_are_mapped=leading)
     first, second = (
         array if axis is None else _fold(array, axis, *places[name])
         for name, array, axis in entries

@@ -55,6 +55,8 @@ class Conv:
     flip: bool = False
     # w is (K / groups, C) and not (K, C / groups), as a grouped transposed convolution has it.
     groups_on_w_input: bool = False
+    # A hint: `vmap` made the groups of a leading axis, which is where they likely lie in memory.
+    groups_are_mapped: bool = False
 
     @functools.cached_property
     def out_size(self) -> tuple[int, ...]:

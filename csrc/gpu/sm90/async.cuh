@@ -161,9 +161,9 @@ DEVICE void copy_tile(u32 box, const TensorMap* map, Barrier barrier, int x, int
                : "memory");
 }
 
-DEVICE void copy_tile(u32 box, const TensorMap* map, Barrier barrier, int x, int y, int z) {
-  asm volatile(JAXDNN_COPY("3d", "") "[%0], [%1, {%3, %4, %5}], [%2];" ::JAXDNN_COPY_OPERANDS,
-               "r"(x), "r"(y), "r"(z)
+DEVICE void copy_tile(u32 box, const TensorMap* map, Barrier barrier, int x, int y, int z, int w) {
+  asm volatile(JAXDNN_COPY("4d", "") "[%0], [%1, {%3, %4, %5, %6}], [%2];" ::JAXDNN_COPY_OPERANDS,
+               "r"(x), "r"(y), "r"(z), "r"(w)
                : "memory");
 }
 

@@ -33,7 +33,7 @@ struct TileEpilogue {
   const Buffers& buffers;
   const int warpgroup;
   const u32 staging;
-  const int first_channel;
+  const int group, first_channel;  // the channel counts within the group
   typename Work::Sums channel_sums;
 
   static DEVICE int thread() { return threadIdx.x % kWarpgroupThreads; }
@@ -79,8 +79,8 @@ struct TileEpilogue {
   template <class PixelOf>
   DEVICE void store(const Sums& sums, PixelOf pixel_of) {
     const int own_channel = first_channel + own_vector() * kVector;
-    const bool has_channels = own_channel < Program::kChannels;
-    const int channel = has_channels ? own_channel : 0;
+    const bool has_channels = own_channel < Config::kTargetChannels;
+    const int channel = has_channels ? group * Config::kGroupChannels + own_channel : 0;
 #pragma unroll
     for (int first_column = 0; first_column < Config::kPixels; first_column += kStagedPixels) {
       sync_warpgroup(warpgroup);  // the staging area's last readers are done
@@ -97,6 +97,7 @@ struct TileEpilogue {
         for (int i = 0; i < kBatch; ++i) {
           const int row = first_row + i * kRowsAtOnce;
           pixels[i] = has_channels ? pixel_of(first_column + row) : -1;
+          if (pixels[i] >= 0) pixels[i] += group * Config::kGroupPixels;
           Work::load(buffers, pixels[i] < 0 ? 0 : pixels[i], channel, loaded[i]);
           load_shared_vector(staging + row * kPitch + own_vector() * 16, staged[i]);
         }
@@ -138,8 +139,9 @@ struct TileEpilogue {
         for (int row = 0; row < kRowsAtOnce; ++row) {
           total += from_bits(load_shared(staging + (row * kChannels + channel) * 4));
         }
-        if (first_channel + channel < Program::kChannels) {
-          Work::store_partial(buffers, part, sum, first_channel + channel, total);
+        if (first_channel + channel < Config::kTargetChannels) {
+          Work::store_partial(buffers, part, sum,
+                              group * Config::kGroupChannels + first_channel + channel, total);
         }
       }
     }

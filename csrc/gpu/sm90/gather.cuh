@@ -26,6 +26,7 @@ struct Gather {
   static constexpr int kRank = Source::kRank, kPhases = Config::kPhases;
   static constexpr int kSharers = Config::kTakeTurns ? 1 : 2;
   static constexpr int kTileBlocks = kSharers * Config::kBlocks;
+  static constexpr int kGroupTiles = Config::kChannelTiles / Config::kGroups;
   static constexpr int kWalkers = Config::kGridBlocks / Config::kChannelTiles;
   // Few source channels leave the later products of a box all zero.
   static constexpr int kSourceBytes = SourceConfig::kChannels * size_of(kType);
@@ -48,7 +49,8 @@ struct Gather {
   const TensorMap* maps;
   const u32 shared = shared_base();
   const int walker = blockIdx.x / Config::kChannelTiles;
-  const int first_channel = blockIdx.x % Config::kChannelTiles * kTileBlocks * kProductRows;
+  const int group = blockIdx.x % Config::kChannelTiles / kGroupTiles;
+  const int first_channel = blockIdx.x % kGroupTiles * kTileBlocks * kProductRows;  // in the group
   SourceRing sources = {shared, shared + kSourceBarriers};
   WeightRing weights = {shared + SourceRing::kBytes, shared + kWeightBarriers};
 
@@ -87,7 +89,7 @@ struct Gather {
                 source = chunk * Source::kBoxChannels;
       copy_tile(weights.stage() + block * kBlockBytes, maps + Config::kWeightMap, weights.loaded(),
                 Config::kTransposedWeights ? target : source,
-                Config::kTransposedWeights ? source : target, Config::weight_taps(tap));
+                Config::kTransposedWeights ? source : target, Config::weight_taps(tap), group);
     }
     weights.advance();
   }
@@ -102,8 +104,8 @@ struct Gather {
           sources.wait_until_free();
           sources.loaded().arrive_expecting(SourceConfig::kCopiedInputs * Config::kBoxRows *
                                             kRowBytes);
-          Source::copy(sources.stage(), kBoxBytes, maps, sources.loaded(), first_point, chunk,
-                       Source::displacement(box));
+          Source::copy(sources.stage(), kBoxBytes, maps, sources.loaded(), first_point, group,
+                       chunk, Source::displacement(box));
           sources.advance();
         }
         if (!needs_weights) return;
@@ -119,7 +121,7 @@ struct Gather {
     int share = warp;
     for_each_tile([&](int first_point, int phase) {
       for_each_box(phase, [&](int chunk, int box) {
-        const typename Source::Transform prologue(buffers, chunk);
+        const typename Source::Transform prologue(buffers, group, chunk);
         const auto displacement = Source::displacement(box);
         kPlanarSource ? sources.wait_until_free() : sources.loaded().wait(sources.parity);
 #pragma unroll 1
@@ -198,7 +200,7 @@ struct Gather {
   DEVICE void consume(int warpgroup) {
     const int first_block = Config::kTakeTurns ? 0 : warpgroup * Config::kBlocks;
     Epilogue epilogue = {buffers, warpgroup, shared + kStaging + warpgroup * Epilogue::kBytes,
-                         first_channel + first_block * kProductRows};
+                         group, first_channel + first_block * kProductRows};
     int tiles_seen = 0;
     for_each_tile([&](int first_point, int phase) {
       const int number = tiles_seen++;

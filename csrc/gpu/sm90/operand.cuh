@@ -69,19 +69,26 @@ struct Operand {
     return result;
   }
 
+  // Groups lie side by side in the channels, or one after another in the batch and with no
+  // prologue.
+  static DEVICE int first_channel(int group, int chunk) {
+    return group * Config::kGroupChannels + chunk * kBoxChannels;
+  }
+
   // One box for each of the prologue's full-sized inputs, `input_bytes` apart.
   static DEVICE void copy(u32 box, u32 input_bytes, const TensorMap* maps, Barrier barrier,
-                          int first_point, int chunk, const Displacement& by) {
+                          int first_point, int group, int chunk, const Displacement& by) {
+    first_point += group * Config::kGroupPoints;
     const Point start = coordinates(first_point);
 #pragma unroll
     for (int input = 0; input < Config::kCopiedInputs; ++input) {
       const TensorMap* map = maps + Config::kFirstMap + input;
       const u32 target = box + input * input_bytes;
       if constexpr (Config::kFlat) {
-        copy_tile(target, map, barrier, chunk * kBoxChannels, first_point);
+        copy_tile(target, map, barrier, first_channel(group, chunk), first_point);
       } else {
-        copy_pixels<kRank>(target, map, barrier, chunk * kBoxChannels, start.sample, start.at,
-                           by.at);
+        copy_pixels<kRank>(target, map, barrier, first_channel(group, chunk), start.sample,
+                           start.at, by.at);
       }
     }
   }
@@ -137,10 +144,11 @@ struct Operand {
     int channel;
     typename Work::Constants constants;
 
-    DEVICE Transform(const Buffers& buffers, int chunk) : buffers(buffers) {
-      channel = chunk * kBoxChannels + lane_index() % 8 * kVector;
-      has_channels = Config::kChannels % kBoxChannels == 0 || channel < Config::kChannels;
-      if (!has_channels) channel = 0;
+    DEVICE Transform(const Buffers& buffers, int group, int chunk) : buffers(buffers) {
+      const int offset = lane_index() % 8 * kVector;
+      has_channels = Config::kChannels % kBoxChannels == 0 ||
+                     chunk * kBoxChannels + offset < Config::kChannels;
+      channel = has_channels ? first_channel(group, chunk) + offset : 0;
       constants = Work::load_constants(buffers, channel);
     }
 

@@ -45,7 +45,7 @@ struct WgradSide {
   static constexpr int kShareRows = 32;  // what one transforming warp takes at a time
   static_assert(kPixels % kShareRows == 0 && (!kTransposes || kPixels == kShareRows));
 
-  const int first_box;
+  const int group, first_box;
 
   // The last tile may lack boxes. Their memory holds anything, and their sums are not stored.
   DEVICE int count() const {
@@ -61,7 +61,7 @@ struct WgradSide {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       if (box >= count()) break;
-      Source::copy(address(stage, box), kInputBytes, maps, barrier, first_point, chunk(box),
+      Source::copy(address(stage, box), kInputBytes, maps, barrier, first_point, group, chunk(box),
                    Source::displacement(tap(box)));
     }
   }
@@ -74,7 +74,7 @@ struct WgradSide {
       for (; share < count() * kBoxShares; share += kTransformingWarps) {
         const int box = share / kBoxShares, first_row = share % kBoxShares * kShareRows;
         if constexpr (Config::kTransformed) {
-          const typename Source::Transform prologue(buffers, chunk(box));
+          const typename Source::Transform prologue(buffers, group, chunk(box));
           const auto displacement = Source::displacement(tap(box));
 #pragma unroll 1
           for (int row = first_row; row < first_row + kShareRows; row += Source::kBatchRows) {
@@ -109,7 +109,8 @@ struct Wgrad {
   using Sums = Accumulator<kBlocks, kWidth>;
   using Side = Matrix<!Rows::kTransposes>;
   static constexpr bool kRewritten = Rows::kRewritten || Columns::kRewritten;
-  static constexpr int kTiles = Rows::kTiles * Columns::kTiles;
+  static constexpr int kGroupTiles = Rows::kTiles * Columns::kTiles;
+  static constexpr int kTiles = Config::kGroups * kGroupTiles;
   static_assert(Stages::kBytes + Stages::kBarrierBytes <= Config::kSharedBytes);
 
   const Buffers& buffers;
@@ -123,11 +124,10 @@ struct Wgrad {
   };
 
   static DEVICE Job job(u32 tile, int first_step, int end_step, int part) {
-    return {{int(tile % Rows::kTiles * Rows::kBoxes)},
-            {int(tile / Rows::kTiles * Columns::kBoxes)},
-            first_step,
-            end_step,
-            part};
+    const int group = tile / kGroupTiles, row = tile % Rows::kTiles,
+              column = tile % kGroupTiles / Rows::kTiles;
+    return {
+        {group, row * Rows::kBoxes}, {group, column * Columns::kBoxes}, first_step, end_step, part};
   }
 
   template <class Visit>
@@ -201,8 +201,9 @@ struct Wgrad {
     constexpr Type kOutType = Config::kOutType;
     constexpr int kColumnStride = Config::Columns::kChannelStride;
     const int warp = threadIdx.x / 32 % 4, lane = lane_index();
-    u8* const target = static_cast<u8*>(buffers.at[Config::kTarget]) +
-                       u64(part) * Config::kWeights * size_of(kOutType);
+    u8* const target =
+        static_cast<u8*>(buffers.at[Config::kTarget]) +
+        (u64(part) * Config::kWeights + job.rows.group * Config::kGroupStride) * size_of(kOutType);
     int row_offsets[kBlocks][2];
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {

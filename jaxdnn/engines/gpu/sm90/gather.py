@@ -12,7 +12,8 @@ from jaxdnn.engines.gpu.cost import transpose_seconds
 from jaxdnn.engines.gpu.plan import LAUNCH_SECONDS, GpuPlan
 from jaxdnn.engines.gpu.sm90 import hardware, operand
 from jaxdnn.engines.gpu.sm90.hardware import PRODUCT_DEPTH_BYTES, PRODUCT_ROWS, ROW_BYTES
-from jaxdnn.engines.gpu.sm90.walk import Walk, spatial_axes, walk
+from jaxdnn.engines.gpu.sm90.stacked import StackedConv, group_channels
+from jaxdnn.engines.gpu.sm90.walk import MAX_INDEX, Walk, spatial_axes, walk
 from jaxdnn.problems.conv import ConvProblem, Role
 from jaxdnn.problems.pointwise import Op, Program
 from jaxdnn.runtime.gpu_call import Access, GpuCall, TensorMap
@@ -58,7 +59,8 @@ class GatherPlan(GpuPlan[ConvProblem]):
 
     @property
     def channel_tiles(self) -> int:
-        return -(-self.problem.target.channels // self.tile_channels)
+        conv = self.problem.conv
+        return conv.groups * -(-group_channels(conv, self.problem.target) // self.tile_channels)
 
     @property
     def point_tiles(self) -> int:
@@ -71,8 +73,8 @@ class GatherPlan(GpuPlan[ConvProblem]):
 
     @property
     def source_bytes(self) -> int:
-        """Of one pixel."""
-        return self.problem.source.channels * self.problem.dtype.itemsize
+        """Of one pixel of one group."""
+        return group_channels(self.problem.conv, self.problem.source) * self.problem.dtype.itemsize
 
     @property
     def chunks(self) -> int:
@@ -187,13 +189,16 @@ class GatherPlan(GpuPlan[ConvProblem]):
         inner, outer = (k_axis, c_axis) if order[-1] == k_axis else (c_axis, k_axis)
         outer_stride = strides.in_channel if outer == c_axis else strides.out_channel
         tap_stride = strides.taps[-1] if tap_axes else outer_stride
+        sizes = {k_axis: conv.group_out_channels, c_axis: conv.group_in_channels}
         tensor_map = TensorMap(
             buffer,
             operand.map_type(dtype),
-            dims=(conv.w_shape[inner], conv.w_shape[outer], conv.taps),
-            byte_strides=(outer_stride * dtype.itemsize, tap_stride * dtype.itemsize),
-            box=(ROW_BYTES // dtype.itemsize, PRODUCT_ROWS, 1),
-            steps=(1, 1, 1),
+            dims=(sizes[inner], sizes[outer], conv.taps, conv.groups),
+            byte_strides=tuple(
+                s * dtype.itemsize for s in (outer_stride, tap_stride, strides.group)
+            ),
+            box=(ROW_BYTES // dtype.itemsize, PRODUCT_ROWS, 1, 1),
+            steps=(1, 1, 1, 1),
         )
         return {"kWeightMap": builder.tensor_map(tensor_map), "kTransposedWeights": inner == target}
 
@@ -206,7 +211,7 @@ class GatherPlan(GpuPlan[ConvProblem]):
             builder,
             prologue,
             problem.source,
-            problem.dtype,
+            problem,
             walk,
             self.box_rows,
             self.planar_source,
@@ -216,10 +221,17 @@ class GatherPlan(GpuPlan[ConvProblem]):
         axes = spatial_axes(problem.conv, problem.role)
         stored = [(epilogue.ops[output.value], output.dtype) for output in epilogue.outputs]
         producer_registers, consumer_registers = hardware.registers(self.transforms)
+        groups, channels = problem.conv.groups, group_channels(problem.conv, problem.target)
+        is_stacked = isinstance(problem.conv, StackedConv)
+        pixels = problem.target.pixels // (groups if is_stacked else 1)
         constants: dict[str, Constant] = {
             "Source": builder.group(source),
             "Epilogue": builder.epilogue(epilogue, problem.target, parts, self.planar_target),
             **weights,
+            "kGroups": groups,
+            "kTargetChannels": channels,
+            "kGroupChannels": 0 if is_stacked else channels,
+            "kGroupPixels": pixels if is_stacked else 0,
             "kOutType": problem.out_dtype,
             "kStoresAnchor": not self.planar_target
             and stored == [(Op("anchor"), problem.out_dtype)],
@@ -239,7 +251,7 @@ class GatherPlan(GpuPlan[ConvProblem]):
             "kPointTiles": self.point_tiles,
             "kGridBlocks": self.channel_tiles * self.walkers,
             "kPhases": len(walk.phases),
-            "kGridIsTarget": len(walk.phases) == 1 and walk.points == problem.target.pixels,
+            "kGridIsTarget": len(walk.phases) == 1 and walk.points == pixels,
             "target_size": tuple(axis.target_size for axis in axes),
             "target_step": tuple(axis.target_step for axis in axes),
             "phase_starts": Table([start for phase in walk.phases for start in phase.start]),
@@ -266,16 +278,22 @@ def _starts(counts: list[int]) -> Table:
 
 def gather_plans(problem: ConvProblem, device: Device) -> Iterator[GatherPlan]:
     boxes_before = None
-    padded_channels = -(-problem.target.channels // PRODUCT_ROWS) * PRODUCT_ROWS
+    padded_channels = (
+        -(-group_channels(problem.conv, problem.target) // PRODUCT_ROWS) * PRODUCT_ROWS
+    )
     layouts = [
         (True, False)
-        if tensor.is_planar and not problem.is_fused and not isinstance(tensor, operand.Windows)
+        if tensor.is_planar
+        and problem.conv.groups == 1
+        and not problem.is_fused
+        and not isinstance(tensor, operand.Windows)
         else (False,)
         for tensor in (problem.source, problem.target)
     ]
     for shifted in range(len(problem.conv.in_size) + 1):
         path = walk(problem.conv, problem.role, shifted)
-        if path.refusal or len(path.boxes) == boxes_before:
+        stacked = problem.source.batch // problem.conv.batch
+        if path.refusal or stacked * path.points > MAX_INDEX or len(path.boxes) == boxes_before:
             continue
         boxes_before = len(path.boxes)
         options = itertools.product(_TILES, (False, True), (1, 2, 4), *layouts)

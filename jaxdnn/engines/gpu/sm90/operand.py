@@ -8,7 +8,9 @@ import numpy as np
 
 from jaxdnn.engines.gpu.builder import CallBuilder, Constant, Table
 from jaxdnn.engines.gpu.sm90.hardware import ROW_BYTES
+from jaxdnn.engines.gpu.sm90.stacked import StackedConv, group_channels
 from jaxdnn.engines.gpu.sm90.walk import Walk
+from jaxdnn.problems.conv import ConvProblem
 from jaxdnn.problems.pointwise import Program, Varies
 from jaxdnn.problems.tensor import Activation
 from jaxdnn.runtime.gpu_call import TensorMap
@@ -74,11 +76,13 @@ def add_operand(
     builder: CallBuilder,
     prologue: Program | None,
     tensor: Activation,
-    dtype: np.dtype,
+    problem: ConvProblem,
     walk: Walk,
     box_rows: int,
     planar: bool = False,
 ) -> dict[str, Constant]:
+    dtype, channels = problem.dtype, group_channels(problem.conv, tensor)
+    is_stacked = isinstance(problem.conv, StackedConv)
     program = prologue or Program.load(dtype)
     stored = tensor.stored if isinstance(tensor, Windows) else tensor
     program_type = builder.prologue(program, stored, planar)
@@ -103,7 +107,9 @@ def add_operand(
     return {
         "Prologue": program_type,
         "kType": dtype,
-        "kChannels": tensor.channels,
+        "kChannels": channels,
+        "kGroupChannels": 0 if is_stacked else channels,
+        "kGroupPoints": walk.points if is_stacked else 0,
         "kTransformed": planar or prologue is not None,
         "kCopiedInputs": copied_inputs(prologue),
         "kFirstMap": min(maps, default=0),

@@ -8,8 +8,10 @@ from jaxdnn.engines.gpu.builder import FLOAT32
 from jaxdnn.engines.gpu.plan import GpuPlan
 from jaxdnn.engines.gpu.sm90 import operand
 from jaxdnn.engines.gpu.sm90.gather import gather_plans
+from jaxdnn.engines.gpu.sm90.hardware import PRODUCT_DEPTH_BYTES, ROW_BYTES
 from jaxdnn.engines.gpu.sm90.repack import RepackedPlan, channel_multiple, repacked_forms
-from jaxdnn.engines.gpu.sm90.walk import walk
+from jaxdnn.engines.gpu.sm90.stacked import StackedConv, StackedPlan, group_channels, stacked_form
+from jaxdnn.engines.gpu.sm90.walk import MAX_INDEX, walk
 from jaxdnn.engines.gpu.sm90.wgrad import wgrad_plans
 from jaxdnn.engines.solver import Plan, Solver, dtype_refusal
 from jaxdnn.problems.conv import ConvProblem, Role
@@ -23,24 +25,34 @@ def _direct_plans(problem: ConvProblem, device: Device) -> Iterator[GpuPlan[Conv
 
 def _direct_refusal(problem: ConvProblem, device: Device) -> str | None:
     conv, multiple = problem.conv, channel_multiple(problem)
-    if conv.in_channels % multiple or conv.out_channels % multiple:
-        return f"fuses work only on tensors with a multiple of {multiple} channels"
+    if conv.group_in_channels % multiple or conv.group_out_channels % multiple:
+        return f"takes groups, and tensors with fused work, in multiples of {multiple} channels"
+    if conv.groups > 1 and problem.role is not Role.WGRAD and not isinstance(conv, StackedConv):
+        # Otherwise a product would take in the next group's channels, and any NaN with them.
+        size = group_channels(conv, problem.source) * problem.dtype.itemsize
+        if size % (ROW_BYTES if size > ROW_BYTES else PRODUCT_DEPTH_BYTES):
+            return "takes groups of 32, 64 or 96 bytes of channels, or multiples of 128"
     if conv.taps > _MAX_TAPS or math.prod(conv.stride) > _MAX_TAPS:
         return f"takes up to {_MAX_TAPS} taps and phases"
-    if max(conv.x.pixels, conv.y.pixels, math.prod(conv.w_shape)) > 2**31 - 2**20:
-        return "takes under 2^31 pixels and weights"
     path = walk(conv, problem.role, 0)
+    if max(conv.x.pixels, conv.y.pixels, math.prod(conv.w_shape)) > MAX_INDEX:
+        return "takes under 2^31 pixels and weights"
     if not path.taps:
         return "no tap reaches the result"
     reasons = (operand.prologue_refusal(each, problem.dtype) for each in problem.prologues)
     reason = path.refusal or next(filter(None, reasons), None)
     if reason is None and next(_direct_plans(problem, device), None) is None:
-        return "the fused work does not fit in registers and shared memory"
+        return "no tile suits it, with its fused work in registers and shared memory"
     return reason
 
 
 def _forms(problem: ConvProblem) -> list[ConvProblem]:
-    return [problem, *repacked_forms(problem)]
+    """The problem, and others that compute the same."""
+    if problem.conv.groups == 1:
+        return [problem, *repacked_forms(problem)]
+    if problem.conv.groups_are_mapped and not problem.is_fused:
+        return [stacked_form(problem), problem]
+    return [problem]
 
 
 class WgmmaSolver(Solver[ConvProblem]):
@@ -54,16 +66,15 @@ class WgmmaSolver(Solver[ConvProblem]):
             return reason
         if problem.dtype == FLOAT32 and not problem.allow_tf32:
             return "multiplies float32 as TF32, which the precision asked for rules out"
-        if problem.conv.groups > 1:
-            return f"takes dense layers, not {problem.conv.groups} groups"
         if len(problem.conv.in_size) > 3:
             return "takes up to 3 spatial dimensions"
         reasons = [_direct_refusal(each, device) for each in _forms(problem)]
         return None if None in reasons else reasons[-1]
 
     def plans(self, problem: ConvProblem, device: Device) -> Sequence[Plan[ConvProblem]]:
+        wrap = RepackedPlan if problem.conv.groups == 1 else StackedPlan
         return [
-            plan if form is problem else RepackedPlan(problem, device, plan)
+            plan if form is problem else wrap(problem, device, plan)
             for form in _forms(problem)
             if _direct_refusal(form, device) is None
             for plan in _direct_plans(form, device)

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from jaxdnn.problems.conv import Conv, Role
 from jaxdnn.problems.gather import UNIT_AXIS, GatherAxis, gather_axes
-from jaxdnn.problems.tensor import Activation, packed_strides
+from jaxdnn.problems.tensor import packed_strides
 
 MAX_STEP = 8
+MAX_INDEX = 2**31 - 2**20  # leaves room for a last, ragged tile
 # The bits that a tensor map has for each corner and displacement, by the number of spatial axes.
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}
 
@@ -87,18 +88,18 @@ class Walk:
             by >= limit for by in displacements
         ):
             return f"the copy engine takes padding under {limit // 2} and windows up to {limit}"
-        return "the copy engine takes under 2^31 pixels" if self.points > 2**31 - 2**20 else None
+        return "the copy engine takes under 2^31 pixels" if self.points > MAX_INDEX else None
 
 
 def spatial_axes(conv: Conv, role: Role) -> tuple[GatherAxis, ...]:
     return gather_axes(conv, role) or (UNIT_AXIS,)
 
 
-def flat_walk(tensor: Activation) -> Walk:
+def flat_walk(batch: int, size: tuple[int, ...]) -> Walk:
     """Every pixel once, in order."""
-    pixels = math.prod(tensor.size)
+    pixels = math.prod(size)
     box = Box((0,), (BoxTap(0, 0),))
-    return Walk(tensor.batch, (GridAxis(pixels, pixels),), (Phase((0,), (box,)),))
+    return Walk(batch, (GridAxis(pixels, pixels),), (Phase((0,), (box,)),))
 
 
 def _grid_axis(axis: GatherAxis, shifted: bool) -> GridAxis:

@@ -13,6 +13,7 @@ from jaxdnn.engines.gpu.cost import transpose_seconds
 from jaxdnn.engines.gpu.plan import LAUNCH_SECONDS, GpuPlan
 from jaxdnn.engines.gpu.sm90 import hardware, operand
 from jaxdnn.engines.gpu.sm90.hardware import PRODUCT_DEPTH_BYTES, PRODUCT_ROWS, ROW_BYTES
+from jaxdnn.engines.gpu.sm90.stacked import StackedConv
 from jaxdnn.engines.gpu.sm90.walk import flat_walk, walk
 from jaxdnn.problems.conv import ConvProblem, Role
 from jaxdnn.problems.pointwise import Program
@@ -22,6 +23,10 @@ from jaxdnn.runtime.gpu_call import Access, GpuCall
 _TILES = ((1, 256), (1, 192), (1, 128), (1, 64), (2, 128), (2, 64), (3, 64), (4, 64), (5, 64))
 # Tensor cores truncate as they add, so the error of one running sum grows with its length.
 _MAX_SPLIT_PIXELS = 2**16
+
+
+def _summed_pixels(problem: ConvProblem) -> int:
+    return problem.conv.batch * math.prod(problem.conv.out_size)
 
 
 class Side(NamedTuple):
@@ -58,17 +63,17 @@ class WgradPlan(GpuPlan[ConvProblem]):
         dy_tile, x_tile = (columns, rows) if self.x_on_rows else (rows, columns)
         dy_prologue, x_prologue = self.problem.prologues
         return (
-            Side(dy_prologue, -(-conv.out_channels // box_channels), dy_tile),
-            Side(x_prologue, conv.taps * -(-conv.in_channels // box_channels), x_tile),
+            Side(dy_prologue, -(-conv.group_out_channels // box_channels), dy_tile),
+            Side(x_prologue, conv.taps * -(-conv.group_in_channels // box_channels), x_tile),
         )
 
     @property
     def tiles(self) -> int:
-        return math.prod(side.tiles for side in self.sides)
+        return self.problem.conv.groups * math.prod(side.tiles for side in self.sides)
 
     @property
     def steps(self) -> int:
-        return -(-self.problem.source.pixels // self.pixels)
+        return -(-_summed_pixels(self.problem) // self.pixels)
 
     @property
     def grid_blocks(self) -> int:
@@ -132,9 +137,12 @@ class WgradPlan(GpuPlan[ConvProblem]):
         builder = CallBuilder(problem.label, self.device.arch)
         x_walk = walk(conv, Role.WGRAD, 0)
         dy, x = (
-            operand.add_operand(builder, prologue, tensor, problem.dtype, path, self.pixels)
+            operand.add_operand(builder, prologue, tensor, problem, path, self.pixels)
             for prologue, tensor, path in zip(
-                problem.prologues, (conv.y, conv.x), (flat_walk(conv.y), x_walk), strict=True
+                problem.prologues,
+                (conv.y, conv.x),
+                (flat_walk(conv.batch, conv.out_size), x_walk),
+                strict=True,
             )
         )
         # Stores are scattered unless a channel axis is the fastest.
@@ -157,6 +165,8 @@ class WgradPlan(GpuPlan[ConvProblem]):
         constants: dict[str, Constant] = {
             "Rows": builder.group(x if self.x_on_rows else dy),
             "Columns": builder.group(dy if self.x_on_rows else x),
+            "kGroups": conv.groups,
+            "kGroupStride": strides.group,
             "kBlocks": self.blocks,
             "kWidth": self.width,
             "kPixels": self.pixels,
@@ -185,8 +195,11 @@ class WgradPlan(GpuPlan[ConvProblem]):
 
 
 def wgrad_plans(problem: ConvProblem, device: Device) -> Iterator[WgradPlan]:
-    stage_pixels = (32,) if problem.dtype == FLOAT32 else (128, 64, 32)
-    fewest_splits = -(-problem.source.pixels // _MAX_SPLIT_PIXELS)
+    stage_pixels = [32] if problem.dtype == FLOAT32 else [128, 64, 32]
+    if isinstance(problem.conv, StackedConv):
+        # A ragged last step would run on into the next group.
+        stage_pixels = [pixels for pixels in stage_pixels if _summed_pixels(problem) % pixels == 0]
+    fewest_splits = -(-_summed_pixels(problem) // _MAX_SPLIT_PIXELS)
     for x_on_rows, (blocks, width), pixels in itertools.product(
         (True, False), _TILES, stage_pixels
     ):
