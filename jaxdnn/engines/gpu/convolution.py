@@ -5,6 +5,7 @@ has a pixel for each window. For wgrad those are x and dy.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxdnn.engines.device import Device
@@ -50,8 +51,13 @@ def summed_elements(problem: ConvProblem, parts: int) -> int:
     return len(problem.epilogue.sums) * problem.target.channels if problem.epilogue else 0
 
 
-def add_buffers(builder: CallBuilder, problem: ConvProblem, parts: int) -> dict[str, Constant]:
-    """Adds the operands and results, and returns the constants that describe them."""
+def add_buffers(
+    builder: CallBuilder, problem: ConvProblem, parts: int, planar: Sequence[bool] = (False, False)
+) -> dict[str, Constant]:
+    """Adds the operands and results, and returns the constants that describe them.
+
+    `planar` is for the source and the target.
+    """
     conv, (source, target) = problem.conv, sides(problem)
     weights = math.prod(conv.w_shape)
     constants: dict[str, Constant] = {
@@ -67,14 +73,14 @@ def add_buffers(builder: CallBuilder, problem: ConvProblem, parts: int) -> dict[
     }
     if problem.role is not Role.WGRAD:
         return constants | {
-            "Source": builder.prologue(source.program, problem.source),
+            "Source": builder.prologue(source.program, problem.source, planar[0]),
             "kWeights": builder.buffer(Access.OPERAND, conv.w_shape, problem.dtype),
-            "Epilogue": builder.epilogue(target.program, problem.target, parts),
+            "Epilogue": builder.epilogue(target.program, problem.target, parts, planar[1]),
             "kType": problem.dtype,
             "kAnchorType": anchor_type(problem.epilogue, problem.out_dtype),
         }
-    constants["Target"] = builder.prologue(target.program, conv.y)
-    constants["Source"] = builder.prologue(source.program, conv.x)
+    constants["Target"] = builder.prologue(target.program, conv.y, planar[1])
+    constants["Source"] = builder.prologue(source.program, conv.x, planar[0])
     dw = builder.buffer(Access.RESULT, conv.w_shape, problem.out_dtype)
     return constants | {
         "kWeightCount": weights,
