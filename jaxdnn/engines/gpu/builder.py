@@ -1,6 +1,7 @@
 """Assembles a GPU call: its buffers, and a source that instantiates the kernel templates."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -81,6 +82,7 @@ class CallBuilder:
         self._launches: list[Launch] = []
         self._headers = ["pointwise.cuh"]
         self._definitions: list[str] = []
+        self._group_numbers = itertools.count()
         self._unfinished_sums: list[tuple[int, int, list[int]]] = []
 
     def buffer(
@@ -127,7 +129,7 @@ class CallBuilder:
 
     def group(self, constants: Mapping[str, Constant]) -> ProgramType:
         """A struct of constants, to be one constant of a launch."""
-        name = f"Group{len(self._definitions)}"
+        name = f"Group{next(self._group_numbers)}"
         self._struct(name, [self._member(name, *item) for item in constants.items()])
         return ProgramType(name, ())
 
