@@ -62,7 +62,7 @@ def _conv(
     )
 
 
-def _layer(**options: int) -> Callable[..., jax.Array]:
+def _layer(**options: Any) -> Callable[..., jax.Array]:
     return functools.partial(_conv, **options)
 
 
@@ -193,7 +193,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     print(timing.describe_device(), flush=True)
     with ThreadPoolExecutor(timing.JOBS) as pool:
         needed = dict.fromkeys([*rows, *[(cliff, "stock") for cliff in cliffs] * options.check])
-        programs = {row: pool.submit(compile_cliff, *row, options.engine) for row in needed}
+        programs = {(c, v): pool.submit(compile_cliff, c, v, options.engine) for c, v in needed}
         draws = {cliff: pool.submit(compile_inputs, cliff) for cliff in cliffs}
     inputs = functools.lru_cache(1)(lambda cliff: draws[cliff].result()())
 

@@ -113,8 +113,8 @@ class Log:
         self.records[_identity(record)] = record
         with self._path.open("a") as file:
             file.write(json.dumps(record) + "\n")
-        if complaint := _complaint(record):
-            print(complaint, flush=True)
+        if failure := record["failure"].partition("\n")[0][:200]:
+            print(f"FAILED {' '.join(_identity(record))}: {failure}", flush=True)
 
     @contextlib.contextmanager
     def running(self, record: Record) -> Iterator[None]:
@@ -125,13 +125,6 @@ class Log:
         finally:
             faulthandler.cancel_dump_traceback_later()
             self._marker.unlink()
-
-
-def _complaint(record: Record) -> str:
-    problem = record["failure"].partition("\n")[0][:200]
-    if record["agreed"] is False:
-        problem = f"differs from XLA's result by {record['error']:.2g}"
-    return problem and f"FAILED {' '.join(_identity(record))}: {problem}"
 
 
 def _exit_if_device_is_lost() -> None:
@@ -158,7 +151,9 @@ def run_trial(each: Pass, trial: Trial, first: Candidate, log: Log) -> None:
     for candidate in trial.candidates:
         record = _record(each, candidate, candidate is first)
         with log.running(record):
-            _, seconds, distance, agreed, failure = trial.measure(candidate)
+            measured = trial.measure(candidate)
+        _, seconds, distance, agreed, _ = measured
+        failure = measured.fault
         microseconds = seconds and round(1e6 * seconds, 2)
         report(
             record | {"us": microseconds, "agreed": agreed, "error": distance, "failure": failure}
@@ -194,11 +189,11 @@ def print_table(records: Sequence[Record], peers: dict[tuple[str, str], layers.P
             by_pass[record["name"], record["pass"]].append(record)
     width = max((len(name) for name, _ in by_pass), default=0)
     print(f"{'':{width + 6}} first_us  best_us  peer_us  first choice -> best")
-    families = collections.defaultdict(list)
+    families: dict[str, list[Any]] = collections.defaultdict(list)
     for (name, which), good in by_pass.items():
         first, best = next((r for r in good if r["first"]), None), min(good, key=lambda r: r["us"])
         peer = peers[name, which].best_us if (name, which) in peers else None
-        cells = layers.cells([first and first["us"], best["us"], peer], ".1f")
+        cells = layers.cells([first["us"] if first else None, best["us"], peer], ".1f")
         ranks = dict.fromkeys(
             f"{r['solver']}/{r['rank']}" if r else "FAILED" for r in (first, best)
         )
@@ -214,7 +209,7 @@ def print_table(records: Sequence[Record], peers: dict[tuple[str, str], layers.P
             sum(row[side]["us"] * row[side]["calls"] for row in rows) / 1e3 for side in (0, 1)
         ]
         print(f"{family:16}{len(rows):7}{layers.cells([*means, *totals], '.3f', 11)}")
-    print(f"{sum(bool(_complaint(record)) for record in records)} of {len(records)} lines failed")
+    print(f"{sum(bool(each['failure']) for each in records)} of {len(records)} lines failed")
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -8,3 +8,4 @@ from jaxdnn.fusion.explain import explain as explain
 from jaxdnn.graph import *  # noqa: F403
 from jaxdnn.ops.batch_norm import batch_norm as batch_norm
 from jaxdnn.ops.batch_norm import batch_norm_inference as batch_norm_inference
+from jaxdnn.tuning.api import tune as tune

@@ -1,10 +1,12 @@
 import csv
+import json
 from pathlib import Path
 
 import jax
 import pytest
 
-from benchmarks import layers
+import jaxdnn
+from benchmarks import cliffs, layers, plans
 from benchmarks.layer import read_layers
 
 FOLDER = Path(layers.__file__).parent
@@ -60,3 +62,50 @@ def test_layer_benchmark_outlives_a_failing_row(tmp_path, monkeypatch):
     assert measured["failure"] == ""
     assert measured["kernel"].startswith("jaxdnn")
     assert list(layers.read_peers(path)) == [("resnet_3x3_56", "dgrad")]
+
+
+def test_plan_benchmark_resumes_past_what_ended_the_process(tmp_path, capsys):
+    out = tmp_path / "plans.jsonl"
+    options = "--name resnet_3x3_56 --passes fprop --tiny --top 1 --patience 600"
+    arguments = [str(FOLDER / "layers-cpu.csv"), *options.split(), "--out", str(out)]
+    assert plans.main([*arguments, "--solver", "none"]) == 0
+    (first,) = out.read_text().splitlines()
+    assert json.loads(first)["agreed"]
+
+    # As a process leaves things that is killed in its first candidate.
+    running = json.loads(first) | {"us": None, "agreed": None}
+    out.with_suffix(".jsonl.running").write_text(json.dumps(running))
+    out.write_text(first[:20])
+    assert plans.main(arguments) == 0
+    killed, *others = map(json.loads, out.read_text().splitlines())
+    assert "process ended" in killed["failure"]
+    assert others
+    assert all(each["agreed"] and each["us"] and not each["first"] for each in others)
+    assert "FAILED -> " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("variant", ["drop-in", "fuse"])
+@pytest.mark.parametrize("cliff", cliffs.CLIFFS[:-1], ids=lambda cliff: cliff.name)
+def test_cliffs_reach_the_solvers_without_inserted_zeros(cliff, variant):
+    dy, x, w = cliff.arguments()
+    found = jaxdnn.explain(cliff.function(variant), dy, x, w, arch="sm_90")
+    assert len(found.kernels) == (1 if cliff.name == "per_example" else 3)
+    for kernel in found.kernels:
+        conv = kernel.problem.conv
+        assert {conv.x.elements, conv.y.elements} == {x.size, dy.size}
+
+
+def test_plot_names_a_failed_row_and_leaves_it_out_of_the_mean(tmp_path):
+    pytest.importorskip("matplotlib")
+    from benchmarks import plot
+
+    rows, picture = tmp_path / "rows.csv", tmp_path / "rows.svg"
+    rows.write_text(
+        "family,name,pass,engine,jaxdnn_us,jax_us,torch_us,floor_us,failure\n"
+        "thin,$a$,fprop,native,10,80,,1,\n"
+        "thin,$a$,dgrad,native,10,30,20,1,\n"
+        "thin,$a$,wgrad,native,1,30,20,1,FAILED\n"
+    )
+    assert plot.main([str(rows), str(picture)]) == 0
+    assert "geometric mean 4.00x over 2 passes" in picture.read_text()
+    assert "$a$ (failed)" in picture.read_text()

@@ -1,6 +1,7 @@
 """Random operands for a problem, and the distance between two results. Both stay on the device."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdnn.engines.xla_conv import move_groups
+from jaxdnn.ops.conv_sharding import TENSORS
 from jaxdnn.problems.conv import ConvProblem, Role
 from jaxdnn.problems.map import MapProblem
 from jaxdnn.problems.pointwise import Program
@@ -72,6 +75,32 @@ def _inputs(program: Program, tensor: Activation, levels: int) -> list[Operand]:
         )
         for each in program.inputs
     ]
+
+
+def as_laid_out(
+    problem: AnyProblem, run: Callable[..., Sequence[jax.Array]]
+) -> Callable[..., Sequence[jax.Array]]:
+    """`run` on memory as a program has it, so that a plan pays for the transposes that it would.
+
+    Groups that `vmap` made are the slowest axis. An operand's values are reordered to that end.
+    """
+
+    def laid_out(*operands: jax.Array) -> Sequence[jax.Array]:
+        if not isinstance(problem, ConvProblem) or problem.is_fused:
+            return run(*operands)
+        conv = problem.conv
+        groups = conv.groups if conv.groups_are_mapped else 1
+        axes = {"x": conv.x_axes[1], "y": conv.y_axes[1], "w": conv.w_axes[conv.groups_on_w_input]}
+        *operand_axes, result_axis = (axes[name] for name in TENSORS[problem.role])
+
+        def folded(array: jax.Array, axis: int) -> jax.Array:
+            stored = jax.eval_shape(lambda each: move_groups(each, groups, axis, 0), array)
+            return move_groups(array.reshape(stored.shape), groups, 0, axis)
+
+        (result,) = run(*map(folded, operands, operand_axes))
+        return [move_groups(result, groups, result_axis, 0)]
+
+    return laid_out
 
 
 def draw(shape: tuple[int, ...], dtype: np.dtype, seed: jax.Array, grid: jax.Array) -> jax.Array:

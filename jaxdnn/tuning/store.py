@@ -136,7 +136,8 @@ def write(problem: Problem, model: str, entry: Entry | None) -> None:
     except ValueError as error:
         _set_aside(path, error)
     if entry is None:
-        return path.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
+        return
     record = {**_header(problem, model), "label": problem.label, **entry._asdict()}
     # Renamed into place once it is on the disk, so that no reader or crash meets half a file.
     handle, draft = tempfile.mkstemp(".draft", dir=path.parent)

@@ -15,7 +15,7 @@ from jaxdnn.tuning import clock, data
 from jaxdnn.tuning.reference import AnyProblem, reference
 
 # XLA's programs here run once, so autotuning cannot pay, and they must round where kernels do.
-_RUN_ONCE = {"xla_gpu_autotune_level": 0, "xla_allow_excess_precision": False}
+_RUN_ONCE: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_allow_excess_precision": False}
 _MOST_GPU_SETS = 16  # in one call, so that a short kernel outlasts the call's dispatch
 _GPU_SECONDS, _CPU_SECONDS = 0.009, 0.03
 
@@ -26,6 +26,12 @@ class Measurement(NamedTuple):
     error: float | None = None  # the worst result's distance from the reference
     agreed: bool | None = None  # None if it was not compared
     failure: str = ""
+
+    @property
+    def fault(self) -> str:
+        """Empty unless it raised or disagreed."""
+        differs = self.agreed is False
+        return f"differs from XLA's result by {self.error:.2g}" if differs else self.failure
 
 
 def _compile(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -69,7 +75,7 @@ class Trial:
         self._budget = _GPU_SECONDS if on_gpu else _CPU_SECONDS
         self._operands = data.operands_of(problem)
         self._avals = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in self._operands]
-        with_xla = jax.jit(functools.partial(reference, problem))
+        with_xla = jax.jit(data.as_laid_out(problem, functools.partial(reference, problem)))
         results = with_xla.eval_shape(*self._avals)
         self._tolerance = data.tolerance(problem, [result.dtype for result in results])
         submit = workshop.pool.submit
@@ -80,7 +86,9 @@ class Trial:
         self._expected: list[jax.Array] | None = None
 
     def _compile(self, candidate: Candidate) -> Any:
-        run = jax.jit(lambda *operands: candidate.plan.run(*operands))  # traced once for all sets
+        run = jax.jit(
+            data.as_laid_out(self.problem, candidate.plan.run)
+        )  # traced once for all sets
         program = jax.jit(lambda sets: [run(*operands) for operands in sets])
         return program.lower([self._avals] * self._set_count).compile()
 
