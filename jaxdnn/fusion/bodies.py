@@ -54,7 +54,8 @@ def _fused(body: Any, engine: str | None) -> Any:
     if jaxprs.has_only_arrays(jaxpr):
         results = [Var(atom.aval) for atom in jaxpr.outvars]
         params = {"jaxpr": jaxpr, "engine": engine}
-        call = new_jaxpr_eqn(list(jaxpr.invars), results, fused_p, params, jaxpr.effects)
+        with jaxprs.mesh_context(jaxpr):  # an equation notes the mesh that it is made under
+            call = new_jaxpr_eqn(list(jaxpr.invars), results, fused_p, params, jaxpr.effects)
         outer = outer.replace(eqns=[call], outvars=results)
     else:
         outer = outer.replace(eqns=[with_fused_bodies(eqn, engine) for eqn in outer.eqns])

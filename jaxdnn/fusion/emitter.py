@@ -5,8 +5,10 @@ import math
 from collections.abc import MutableMapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 
 from jaxdnn.engines import lowering
 from jaxdnn.engines.choice import choose
@@ -40,7 +42,9 @@ def _run(kernel: Kernel, plan: FusionPlan, device: Device, arrays: Arrays) -> li
         for node in dict.fromkeys((*kernel.computed, *kernel.results)):
             scratch[node] = _evaluate(node, scratch)
         return [scratch[node] for node in kernel.results]
-    results = chosen.run(*(_realise(view, arrays) for view in kernel.operands))
+    operands = [_realise(view, arrays) for view in kernel.operands]
+    axes = frozenset().union(*(_mesh_axes(jax.typeof(operand)) for operand in operands))
+    results = chosen.run(*(_varying(operand, axes) for operand in operands))
     pairs = zip(kernel.results, results, strict=True)
     return [_in_own_order(node, array, plan.layout.places.get(node)) for node, array in pairs]
 
@@ -48,8 +52,8 @@ def _run(kernel: Kernel, plan: FusionPlan, device: Device, arrays: Arrays) -> li
 def _in_own_order(node: Node, array: Any, place: View | None) -> Any:
     if node.kind is Kind.SUM:
         return array if array.size == math.prod(node.shape) else jnp.sum(array)
-    is_filter = node.kind is Kind.ANCHOR and not node.param.has_epilogue
-    if is_filter or place is None or place.is_plain:
+    is_placed = node.param.has_epilogue if node.kind is Kind.ANCHOR else node.kind is Kind.POINTWISE
+    if not is_placed or place is None or place.is_plain:
         return array
     units = [axis for axis in range(array.ndim) if axis not in place.axes]
     return lax.transpose(array, [*units, *place.axes])
@@ -68,7 +72,20 @@ def _evaluate(node: Node, arrays: Arrays) -> Any:
     args = [_realise(view, arrays) for view in node.args]
     if node.kind is Kind.SUM:
         return lax.reduce_sum(args[0], node.param)
-    return jaxprs.bind(node.param.eqn, args)
+    eqn = node.param.eqn
+    wanted = (_mesh_axes(atom.aval) for atom in eqn.invars)
+    return jaxprs.bind(eqn, list(map(_varying, args, wanted)))
+
+
+def _mesh_axes(aval: Any) -> frozenset[Any]:
+    """Those of a `shard_map` along which the value varies."""
+    return aval.manual_axis_type.varying if isinstance(aval, ShapedArray) else frozenset()
+
+
+def _varying(array: Any, axes: frozenset[Any]) -> Any:
+    """Puts back the casts that the graph left out."""
+    missing = axes and axes - _mesh_axes(jax.typeof(array))
+    return lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
 
 
 def _cast(array: Any, dtype: Any) -> Any:

@@ -17,7 +17,6 @@ from jaxdnn.fusion import jaxprs
 from jaxdnn.fusion.bodies import fused_p
 from jaxdnn.fusion.convolutions import run_convolutions
 from jaxdnn.fusion.graph import Kind, Node
-from jaxdnn.fusion.kernels import Kernel
 from jaxdnn.fusion.operations import POINTWISE_PRIMITIVES, VIEW_PRIMITIVES
 from jaxdnn.fusion.planner import plan
 from jaxdnn.fusion.primitive import why_only_convolutions
@@ -28,11 +27,13 @@ from jaxdnn.problems.pointwise import Program, Varies
 
 # On a GPU, scatters add with atomics, and the others' kernels are picked by timing.
 _MAY_VARY = frozenset(
-    {"scatter-add", "scatter-sub", "scatter-mul", "scatter", "select_and_scatter_add"}
-    | {"dot_general", "ragged_dot_general", "conv_general_dilated", "reduce_sum", "reduce_prod"}
+    {"select_and_scatter_add", "reduce_sum", "reduce_prod"}
+    | {"dot_general", "ragged_dot_general", "conv_general_dilated"}
     | {primitive.name for primitive in PRIMITIVES.values()}
 )
 _TRIVIAL = VIEW_PRIMITIVES | {"pvary", "jaxdnn_activation"}
+_OTHER_SUM = "a sum that is not per channel"
+_NO_ACTIVATION = "not on the activations of a convolution, a pool or batch_norm"
 
 
 def explain(
@@ -76,6 +77,17 @@ def _live(jaxpr: Jaxpr) -> Jaxpr:
     return pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 
 
+def _may_vary(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if not name.startswith("scatter"):
+        return name in _MAY_VARY
+    # Updates that cannot meet, as when each sample has one label, need no order.
+    batch = eqn.params["dimension_numbers"].scatter_indices_batching_dims
+    counts = [n for axis, n in enumerate(eqn.invars[1].aval.shape[:-1]) if axis not in batch]
+    may_meet = not eqn.params["unique_indices"] and any(count != 1 for count in counts)
+    return may_meet and name not in ("scatter-max", "scatter-min")
+
+
 class _Survey:
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -101,7 +113,8 @@ class _Survey:
             self.jaxpr(body, reason, is_partitioned and name != "shard_map")
         if not bodies and name not in _TRIVIAL:
             avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-            self._leave("pointwise" if name in POINTWISE_PRIMITIVES else name, reason, avals)
+            operation = "pointwise" if name in POINTWISE_PRIMITIVES else name
+            self._leave(operation, reason, avals, _may_vary(eqn))
 
     def _fused(self, jaxpr: Jaxpr, engine: str | None, is_partitioned: bool) -> None:
         if reason := why_only_convolutions(jaxpr, engine, self._device, is_partitioned):
@@ -109,26 +122,26 @@ class _Survey:
             with jaxprs.mesh_context(jaxpr):
                 taken = jaxprs.trace(lambda *args: run_convolutions(jaxpr, args, engine), avals)[0]
             return self.jaxpr(_live(taken), reason, is_partitioned)
-        for step in plan(jaxpr, self._device, engine).steps:
+        _, layout, steps = plan(jaxpr, self._device, engine)
+        for step in steps:
             if isinstance(step, Node):
-                self._node(step, "no activation: far from any convolution, pool or batch_norm")
+                is_activation = step.kind is Kind.SUM and step.args[0].node in layout.places
+                self._node(step, _OTHER_SUM if is_activation else _NO_ACTIVATION)
+            elif step.problem:
+                self._kernel(step.problem, step.engine)
             else:
-                self._step(step)
-
-    def _step(self, kernel: Kernel) -> None:
-        if kernel.problem:
-            return self._kernel(kernel.problem, kernel.engine)
-        is_sum = kernel.results[0].kind is Kind.SUM
-        reason = "a sum that is not per channel" if is_sum else "no kernel takes this work"
-        for node in dict.fromkeys((*kernel.computed, *kernel.results)):
-            self._node(node, reason)
+                is_other_sum = (
+                    not layout.is_channel_sum(step.results[0]) and step.results[0].kind is Kind.SUM
+                )
+                for node in dict.fromkeys((*step.computed, *step.results)):
+                    self._node(node, _OTHER_SUM if is_other_sum else "no kernel takes this work")
 
     def _node(self, node: Node, reason: str) -> None:
         if node.kind is Kind.OPAQUE:
             self._equation(node.param.eqn, node.param.reason, False)
         elif node.kind in (Kind.POINTWISE, Kind.SUM):
             name = "reduce_sum" if node.kind is Kind.SUM else "pointwise"
-            self._leave(name, reason, [node, *(arg.node for arg in node.args)])
+            self._leave(name, reason, [node, *(a.node for a in node.args)], node.kind is Kind.SUM)
 
     def _kernel(self, problem: Any, engine: str | None) -> None:
         name, solver, chosen, reason = choose(problem, self._device, engine)
@@ -139,11 +152,11 @@ class _Survey:
                 KernelRow(problem, name, solver, chosen.config, fused, *costs, reason)
             )
 
-    def _leave(self, operation: str, reason: str, arrays: Iterable[Any]) -> None:
+    def _leave(self, operation: str, reason: str, arrays: Iterable[Any], may_vary: bool) -> None:
         arrays = [each for each in arrays if hasattr(each, "dtype")]
         sizes = [math.prod(each.shape) * each.dtype.itemsize for each in arrays]
         adds_floats = any(jnp.issubdtype(each.dtype, jnp.inexact) for each in arrays)
-        may_vary = self._device.is_gpu and operation in _MAY_VARY and adds_floats
+        may_vary = may_vary and adds_floats and self._device.is_gpu
         old = self.left.get((operation, reason), XlaRow(operation, reason, 0, 0, False))
         self.left[operation, reason] = old._replace(
             calls=old.calls + 1,

@@ -26,7 +26,10 @@ def pivot(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
 
     Results must depend on it only through rounding: the fuser may put zero in its place.
     """
-    return pivot_p.bind(lax.stop_gradient(x), axes=axes)
+    x = lax.stop_gradient(x)
+    if any(jax.typeof(x).sharding.spec):  # explicit sharding allows no strided slice
+        return x.astype(_wide(x.dtype)).mean(axes, keepdims=True)
+    return pivot_p.bind(x, axes=axes)
 
 
 def mean_of_samples(x: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:

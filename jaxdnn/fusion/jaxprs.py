@@ -95,7 +95,7 @@ def array_avals(jaxpr: Jaxpr) -> Iterator[ShapedArray]:
 
 
 def mesh_context(jaxpr: Jaxpr) -> contextlib.AbstractContextManager[Any]:
-    """For tracing a `shard_map`'s body again from outside it."""
+    """For working on a `shard_map`'s body from outside it."""
     meshes = (aval.sharding.mesh for aval in array_avals(jaxpr))
     mesh = next((mesh for mesh in meshes if mesh.manual_axes), None)
     return jax.sharding.use_abstract_mesh(mesh) if mesh else contextlib.nullcontext()

@@ -18,6 +18,7 @@ from jaxdnn.fusion.kernels import Kernel, KernelMaker
 from jaxdnn.fusion.layout import Layout, lay_out
 from jaxdnn.fusion.operations import COMPARISONS, DISCONTINUOUS
 from jaxdnn.fusion.reader import read
+from jaxdnn.fusion.repeatable import made_repeatable
 
 # A value is worth a thought if recomputing it takes more operations than this, whatever it reads.
 _LONGEST_RECOMPUTATION = 48
@@ -43,7 +44,7 @@ def plan(jaxpr: Jaxpr, device: Device, engine: str | None) -> FusionPlan:
     steps: list[Kernel | Node] = []
     for step in order.steps:
         steps += search.kernels[step] if isinstance(step, Group) else [step]
-    return FusionPlan(graph, layout, steps)
+    return FusionPlan(graph, layout, made_repeatable(steps, device, engine))
 
 
 def _compared(layout: Layout) -> set[Node]:

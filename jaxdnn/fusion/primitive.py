@@ -10,7 +10,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from jaxdnn.engines import device as devices
-from jaxdnn.engines.choice import parse_engine
+from jaxdnn.engines.choice import UnsupportedError, parse_engine
 from jaxdnn.engines.device import Device
 from jaxdnn.fusion import jaxprs
 from jaxdnn.fusion.bodies import call_fused, fused_p
@@ -25,7 +25,7 @@ def apply_fused(jaxpr: Jaxpr, operands: Sequence[Any], engine: str | None) -> li
     sizes = (size for aval in jaxprs.array_avals(jaxpr) for size in aval.shape)
     if any(map(jax.export.is_symbolic_dim, sizes)):
         if parse_engine(engine).engine not in (None, "xla"):
-            raise ValueError(f"engine={engine!r} needs static shapes.")
+            raise UnsupportedError(f"engine={engine!r} needs static shapes.")
         return jaxprs.interpret(jaxpr, operands)
     if not jaxprs.has_only_arrays(jaxpr):
         return run_convolutions(jaxpr, operands, engine, is_final=False)
@@ -126,7 +126,8 @@ def _batch(
     return outputs, [0 if each else None for each in is_mapped]
 
 
-def _drop_dead_code(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    eqn = rest[-1]  # from JAX 0.12, the liveness of references comes before it
     jaxpr, used_inputs = pe.dce_jaxpr(eqn.params["jaxpr"], used)
     if not any(used) and not jaxpr.eqns:
         return [False] * len(eqn.invars), None

@@ -91,6 +91,9 @@ class _Reader:
             return self._anchors.pool_gradient(eqn, args[0], args[1], self._engine)
         if name == "rev" and not set(params["dimensions"]).intersection(args[0].axes):
             return args[0]
+        if name == "pvary" and len(args[0].axes) <= 1:
+            # A tensor's cast stays, so that all results of a kernel vary over the same devices.
+            return args[0]
         if eqn.primitive is activation_p:
             return self._activation(args[0], params["axis"])
         if eqn.primitive is pivot_p and _is_narrow_convolution(args[0]):
