@@ -114,6 +114,7 @@ NAN_CASES = [
     Case("dilated", layer(2, (40,), 16, 8, 3, pad=2, dilation=2), BF16),
     Case("wide_groups", layer(2, (9, 10), 96, 96, 3, pad=1, groups=2), BF16),
     Case("skipping", layer(2, (9, 10), 16, 16, 2, 3), BF16),
+    Case("11x11", layer(2, (27, 24), 3, 8, 11, 4, 2), BF16),
 ]
 
 # One running float32 sum would miss the bound in at least one role of each.
@@ -124,6 +125,7 @@ LONG_SUMS = [
     Case("depthwise", layer(4, (160, 160), 16, 16, 3, groups=16)),
     Case("pixels_3x3", layer(8, (160, 160), 16, 16, 3)),
     Case("pixels_bf16", layer(4, (160, 160), 8, 8, 1), BF16, F32),
+    Case("11x11", layer(1, (15, 15), 400, 4, 11, 4)),
 ]
 
 _TYPES = [
@@ -187,4 +189,12 @@ def random_case(seed):
     return Case(f"{kind}{seed}", random_conv(rng, kind), *rng.choice(_TYPES))
 
 
-RANDOM_CASES = [random_case(seed) for seed in range(400)]
+def random_11x11(seed):
+    rng = random.Random(seed)
+    size = (rng.randint(15, 40), rng.randint(15, 40))
+    c, k, pad = rng.randint(1, 9), rng.randint(4, 20), rng.randint(0, 5)
+    conv = layer(2, size, c, k, 11, 4, pad, 1, lambda rank: random_layout(rng, rank), flip=seed > 1)
+    return Case(f"11x11_{seed}", conv, *rng.choice(_TYPES))
+
+
+RANDOM_CASES = [*map(random_case, range(400)), *map(random_11x11, range(3))]

@@ -5,8 +5,10 @@ from typing import Any
 from jaxdnn.engines.cpu.depthwise import CpuDepthwise
 from jaxdnn.engines.cpu.direct import CpuDirect
 from jaxdnn.engines.cpu.winograd import CpuWinograd
+from jaxdnn.engines.gpu.depthwise import PortableDepthwise
 from jaxdnn.engines.gpu.direct import PortableDirect
 from jaxdnn.engines.gpu.gemm import PortableGemm
+from jaxdnn.engines.gpu.halo_solver import Direct11x11, PortableHalo
 from jaxdnn.engines.gpu.map import PortableMap
 from jaxdnn.engines.gpu.pool import PortablePool
 from jaxdnn.engines.gpu.sm90.solver import WgmmaSolver
@@ -17,6 +19,9 @@ SOLVERS: tuple[Solver[Any], ...] = (
     CpuDepthwise(),
     CpuWinograd(),
     WgmmaSolver(),
+    PortableDepthwise(),
+    PortableHalo(),
+    Direct11x11(),
     PortableDirect(),
     PortableGemm(),
     PortableMap(),

@@ -1,0 +1,196 @@
+// A box of a tensor's pixels in shared memory, and how a block moves it there.
+//
+// The box has four axes: N (samples), Z, Y and X. A pixel's channels lie side by side. Along each
+// axis, pixels come in cells with a gap after each, which Python sizes to avoid bank conflicts.
+// A thread always moves the same unit of channels. The threads of one unit form a smaller box of
+// lanes, which covers the whole in passes, so that most of an address is a constant.
+#pragma once
+
+#include "pointwise.cuh"
+
+namespace jaxdnn {
+
+template <class Index>
+struct Pixel {
+  Index sample, z, y, x;
+};
+
+template <class Config>
+struct Box {
+  using N = typename Config::N;
+  using Z = typename Config::Z;
+  using Y = typename Config::Y;
+  using X = typename Config::X;
+  using Index = typename Config::Index;
+  using Local = Pixel<u32>;
+
+  static constexpr Type kType = Config::kType;
+  static constexpr int kUnits = Config::kUnits, kUnit = Config::kUnit;
+  static constexpr int kLanes = N::kLanes * Z::kLanes * Y::kLanes * X::kLanes;
+
+  template <class Axis>
+  static constexpr int kPassesAlong = ceil_div(Axis::kExtent, Axis::kLanes);
+  static constexpr int kPasses =
+      kPassesAlong<N> * kPassesAlong<Z> * kPassesAlong<Y> * kPassesAlong<X>;
+
+  // In bytes.
+  template <class Axis>
+  static DEVICE u32 offset(u32 at) {
+    return at * Axis::kPitch + at / Axis::kCell * Axis::kGap;
+  }
+
+  static DEVICE u32 offset(Local at) {
+    return offset<N>(at.sample) + offset<Z>(at.z) + offset<Y>(at.y) + offset<X>(at.x);
+  }
+
+  static DEVICE bool has_work() { return threadIdx.x < kLanes * kUnits; }
+
+  // Neighbouring threads are on neighbouring addresses of the tensor.
+  static DEVICE u32 unit() { return Config::kPlanar ? threadIdx.x / kLanes : threadIdx.x % kUnits; }
+
+  static DEVICE u32 lane() { return Config::kPlanar ? threadIdx.x % kLanes : threadIdx.x / kUnits; }
+
+  // This thread's pixel in one pass over the box that starts at `origin`.
+  struct Visit {
+    bool in_box, in_tensor;
+    u32 offset;   // of the thread's unit in shared memory
+    Index pixel;  // counting through the batch
+  };
+
+  static DEVICE Visit visit(Pixel<Index> origin, int pass) {
+    Visit visit = {has_work(), true, unit() * kUnit * size_of(kType), 0};
+    constexpr int kX = kPassesAlong<X>, kY = kPassesAlong<Y>, kZ = kPassesAlong<Z>;
+    Index stride = 1;
+    advance<X>(visit, stride, origin.x, lane(), pass % kX);
+    advance<Y>(visit, stride, origin.y, lane() / X::kLanes, pass / kX % kY);
+    advance<Z>(visit, stride, origin.z, lane() / (X::kLanes * Y::kLanes), pass / (kX * kY) % kZ);
+    advance<N>(visit, stride, origin.sample, lane() / (kLanes / N::kLanes), pass / (kX * kY * kZ));
+    return visit;
+  }
+
+ private:
+  template <class Axis>
+  static DEVICE void advance(Visit& visit, Index& stride, Index origin, u32 lanes, int pass) {
+    const u32 lane = lanes % Axis::kLanes, first = pass * Axis::kLanes;
+    if (first + Axis::kLanes > Axis::kExtent) visit.in_box &= lane < Axis::kExtent - first;
+    const Index at = origin + Index(lane) + Index(first);
+    if constexpr (Axis::kOverruns) visit.in_tensor &= (at >= 0) & (at < Axis::kSize);
+    visit.offset += first % Axis::kCell == 0 ? offset<Axis>(lane) + offset<Axis>(first)
+                                             : offset<Axis>(lane + first);
+    visit.pixel += (origin + Index(lane)) * stride + Index(first) * stride;
+    stride *= Axis::kSize;
+  }
+};
+
+// Fills a box from a tensor through its prologue, with zeros outside the tensor. A unit is read in
+// vectors of kVector channels, and only its first kVectors can be real.
+//
+// `begin` starts the loads and `finish` completes this thread's part; a barrier must follow. With
+// kIsAsync the box is written from `begin` on, and likewise if kBatch is less than the passes.
+// Otherwise the values wait in registers, and only `finish` writes.
+template <class Config, class Program>
+struct Stage {
+  using Tile = Box<Config>;
+  using Index = typename Config::Index;
+  using Reader = Operand<Program, Config::kVector>;
+
+  static constexpr Type kType = Config::kType;
+  static constexpr int kVector = Config::kVector, kVectors = Config::kVectors;
+  static constexpr int kBatch = Config::kBatch, kPasses = Tile::kPasses;
+  static constexpr bool kIsAsync = Config::kIsAsync;
+
+  // Where the box starts, and this thread's unit: `count` real channels from `channel` on.
+  struct Place {
+    Pixel<Index> origin;
+    int channel, count;
+  };
+
+  DEVICE void begin(const Buffers& buffers, const Place& place, u8* box) {
+    if constexpr (kIsAsync) {
+      copy(buffers, place, box);
+    } else {
+#pragma unroll
+      for (int first = 0; first < kPasses; first += kBatch) {
+        fetch(buffers, place, first);
+        if (first + kBatch < kPasses) put(buffers, place, box, first);
+      }
+    }
+    commit_copies();
+  }
+
+  DEVICE void finish(const Buffers& buffers, const Place& place, u8* box) {
+    if constexpr (!kIsAsync) put(buffers, place, box, (kPasses - 1) / kBatch * kBatch);
+    await_copies();
+  }
+
+ private:
+  typename Reader::Prologue::Loaded loaded[kIsAsync ? 1 : kBatch][kVectors];
+
+  static DEVICE bool is_real(const Place& place, int vector) {
+    return vector < kVectors && (!Config::kIsRagged || vector * kVector < place.count);
+  }
+
+  static DEVICE void copy(const Buffers& buffers, const Place& place, u8* box) {
+    constexpr int kSize = size_of(kType), kBuffer = Program::input(0).buffer;
+    const u8* tensor = static_cast<const u8*>(buffers.at[kBuffer]);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const auto visit = Tile::visit(place.origin, pass);
+      const long long index = visit.pixel * Program::kChannels + place.channel;
+#pragma unroll
+      for (int i = 0; i < Tile::kUnit; i += kVector) {
+        if (visit.in_box) {
+          copy_async<kVector * kSize>(box + visit.offset + i * kSize, tensor + (index + i) * kSize,
+                                      visit.in_tensor & is_real(place, i / kVector));
+        }
+      }
+    }
+  }
+
+  DEVICE void fetch(const Buffers& buffers, const Place& place, int first) {
+#pragma unroll
+    for (int pass = first; pass < first + kBatch && pass < kPasses; ++pass) {
+      const auto visit = Tile::visit(place.origin, pass);
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        const bool inside = visit.in_box & visit.in_tensor & is_real(place, i);
+        loaded[pass - first][i] =
+            Reader::fetch(buffers, inside, visit.pixel, place.channel + i * kVector).loaded;
+      }
+    }
+  }
+
+  DEVICE void put(const Buffers& buffers, const Place& place, u8* box, int first) const {
+    using Prologue = typename Reader::Prologue;
+    typename Prologue::Constants constants[kVectors];
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      const bool exists = Tile::has_work() & is_real(place, i);
+      constants[i] = Prologue::load_constants(buffers, exists ? place.channel + i * kVector : 0);
+    }
+#pragma unroll
+    for (int pass = first; pass < first + kBatch && pass < kPasses; ++pass) {
+      const auto visit = Tile::visit(place.origin, pass);
+      float values[Tile::kUnit] = {};
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        const auto outputs = Prologue::apply(constants[i], loaded[pass - first][i]);
+        const bool keep = Program::kIsPlainLoad || kIsWhole || is_real(place, i);
+#pragma unroll
+        for (int j = 0; j < kVector; ++j) values[i * kVector + j] = keep ? outputs.at[0][j] : 0.f;
+      }
+      u32 words[Tile::kUnit];
+      pack<kType, Tile::kUnit>(values, words);
+      const bool keep =
+          Program::kIsPlainLoad || (visit.in_tensor & (!kIsWhole || is_real(place, 0)));
+#pragma unroll
+      for (int i = 0; i < ceil_div(Tile::kUnit * size_of(kType), 4); ++i)
+        words[i] = keep ? words[i] : 0;
+      if (visit.in_box) store_words<kType, Tile::kUnit>(box + visit.offset, 0, words);
+    }
+  }
+
+  static constexpr bool kIsWhole = kVectors == 1;
+};
+
+}  // namespace jaxdnn

@@ -1,0 +1,140 @@
+"""Lays out a box of pixels in shared memory, and writes the constants of halo.cuh.
+
+Tuples have four entries: samples, Z, Y and X.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxdnn.engines.gpu.builder import Constant
+from jaxdnn.engines.gpu.geometry import in_three_dimensions
+from jaxdnn.engines.gpu.programs import footprint
+from jaxdnn.problems.pointwise import Program
+from jaxdnn.problems.tensor import Activation
+
+CHUNK_BYTES = 16
+_BANK_BYTES = 128
+
+
+class Layout(NamedTuple):
+    extents: tuple[int, ...]
+    cells: tuple[int, ...]  # the pixels from one gap to the next
+    pitches: tuple[int, ...]  # bytes
+    gaps: tuple[int, ...]
+    nbytes: int
+
+    def offset(self, axis: int, at: int) -> int:
+        return at * self.pitches[axis] + at // self.cells[axis] * self.gaps[axis]
+
+
+def lay_out(
+    extents: Sequence[int], cells: Sequence[int], counts: Sequence[int], pixel_bytes: int
+) -> Layout:
+    """The first pixels of a grid of `counts` cells, in row-major order, have no bank conflicts."""
+    pitches, gaps = [0] * 4, [0] * 4
+    pitch, stride = pixel_bytes, -(-cells[3] * pixel_bytes // CHUNK_BYTES) * CHUNK_BYTES | 16
+    for axis in (3, 2, 1, 0):
+        pitches[axis] = pitch
+        if counts[axis] > 1 or axis == 3:
+            gaps[axis] = (stride - cells[axis] * pitch) % _BANK_BYTES
+        size = extents[axis] * pitch + (extents[axis] - 1) // cells[axis] * gaps[axis]
+        pitch, stride = -(-size // CHUNK_BYTES) * CHUNK_BYTES, stride * counts[axis]
+    return Layout(tuple(extents), tuple(cells), tuple(pitches), tuple(gaps), pitch)
+
+
+@functools.lru_cache(maxsize=4096)
+def lane_box(extents: tuple[int, ...], lanes: int, pixel_bytes: int) -> tuple[int, ...]:
+    """At most `lanes` in all, for the fewest passes that read whole lines of the cache."""
+
+    def best(axis: int, room: int, least: int) -> tuple[int, tuple[int, ...]]:
+        if axis < 0:
+            return 1, ()
+        extent, options = extents[axis], []
+        fewest = -(-extent // min(extent, room))
+        for passes in range(fewest, min(extent, 2 * fewest + 3) + 1):
+            width = -(-extent // passes)
+            if passes == fewest or width >= least:
+                outer_passes, outer = best(axis - 1, room // width, 1)
+                options.append((-(-extent // width) * outer_passes, (*outer, width)))
+        return min(options, key=lambda option: option[0])
+
+    return best(3, lanes, _BANK_BYTES // 2 // pixel_bytes)[1]
+
+
+class Access(NamedTuple):
+    """How threads move the channels of a pixel between a tensor and a box."""
+
+    program: Program
+    dtype: np.dtype  # in the box
+    planar: bool
+    unit: int  # channels of one thread, padding included
+    vector: int  # channels in one access to the tensor
+    vectors: int  # of a unit, without those that are always padding
+
+    @property
+    def is_async(self) -> bool:
+        wide = self.vector * self.dtype.itemsize >= 4
+        return wide and not self.planar and self.program == Program.load(self.dtype)
+
+    @property
+    def registers(self) -> int:
+        """For each pass in flight."""
+        return self.vectors * footprint(self.program, self.vector).loaded
+
+
+def source_access(
+    program: Program, dtype: np.dtype, planar: bool, channels: int, padded: int
+) -> Access:
+    """For runs of `channels`, which are staged `padded` at a time: a power of two, or chunks."""
+    unit = min(padded, CHUNK_BYTES // dtype.itemsize)
+    vector = 1 if planar else math.gcd(channels, unit)
+    return Access(program, dtype, planar, unit, vector, min(unit, channels) // vector)
+
+
+def box_constants(
+    tensor: Activation,
+    layout: Layout,
+    access: Access,
+    units: int,
+    threads: int,
+    overruns: Sequence[bool],
+    registers: int | None,
+    is_ragged: bool = True,
+) -> dict[str, Constant]:
+    """All but `Index`.
+
+    `overruns` says along which axes a box may leave the tensor, and `is_ragged` whether a unit
+    may have fewer real channels than its vectors. Loads in flight may take so many `registers`.
+    """
+    width = access.dtype.itemsize * (1 if access.planar else units * access.unit)
+    lanes = lane_box(layout.extents, threads // units, width)
+    passes = math.prod(-(-e // n) for e, n in zip(layout.extents, lanes, strict=True))
+    batches = 1 if registers is None else max(1, -(-passes * access.registers // registers))
+    sizes = (tensor.batch, *in_three_dimensions(tensor.size, 1))
+    constants: dict[str, Constant] = {
+        "kType": access.dtype,
+        "kPlanar": access.planar,
+        "kUnits": units,
+        "kUnit": access.unit,
+        "kVector": access.vector,
+        "kVectors": access.vectors,
+        "kIsRagged": is_ragged,
+        "kIsAsync": access.is_async,
+        "kIsPlainStore": not access.planar and access.program == Program.store(access.dtype),
+        "kBatch": -(-passes // batches),
+    }
+    for axis, name in enumerate("NZYX"):
+        constants[name] = {
+            "kSize": sizes[axis],
+            "kExtent": layout.extents[axis],
+            "kLanes": lanes[axis],
+            "kCell": layout.cells[axis],
+            "kPitch": layout.pitches[axis],
+            "kGap": layout.gaps[axis],
+            "kOverruns": overruns[axis],
+        }
+    return constants

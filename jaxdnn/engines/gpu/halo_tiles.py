@@ -1,0 +1,108 @@
+"""The ways to divide a banded product among blocks and warps."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxdnn.engines.gpu.halo_band import FRAGMENT_BYTES, FRAGMENT_CELLS, FRAGMENT_COLUMNS, Band
+
+LANES = 32
+MOST_WARPS = 8
+_MOST_ROWS = 8
+_LINE_BYTES = 128
+_LIGHT_WEIGHTS = 64 * 1024
+
+
+class Columns(NamedTuple):
+    """A block's share of N."""
+
+    bundles: int
+    slice: int  # target channels of each
+    warps: int  # for each bundle
+    fragments: int  # of each warp
+
+
+class Cells(NamedTuple):
+    """A block's share of M."""
+
+    counts: tuple[int, ...]  # along the samples, Z, Y and X
+    rows: int
+    warps: int
+    fragments: int
+    tiles: tuple[int, ...]
+
+
+def _evenly(total: int, most: int) -> int:
+    """The least size that needs no more parts than `most` does."""
+    return -(-total // -(-total // most))
+
+
+def column_choices(band: Band, bundles: int, itemsize: int, most: int) -> Iterator[Columns]:
+    """A warp takes at most `most` fragments."""
+    column_bytes = band.slabs * band.chunk_count * len(band.windows[1].offsets) * FRAGMENT_BYTES
+    column_bytes //= 2 * FRAGMENT_COLUMNS
+    widest = MOST_WARPS * most * FRAGMENT_COLUMNS // band.pixels
+    limits = {widest}
+    if column_bytes * band.pixels * band.targets > _LIGHT_WEIGHTS:
+        limits |= {min(widest, 32)}
+    for limit in sorted(limits - {0}):
+        unit = FRAGMENT_COLUMNS if limit >= FRAGMENT_COLUMNS else 1
+        units = -(-band.targets // unit)
+        width = band.targets if band.targets <= limit else unit * _evenly(units, limit // unit)
+        fragments = -(-band.pixels * width // FRAGMENT_COLUMNS)
+        warps = -(-fragments // most)
+        room = MOST_WARPS // warps if width == band.targets else 1
+        # Enough bundles side by side to use the whole of each line of the cache.
+        filling = -(-_LINE_BYTES // (min(band.slab, width) * itemsize))
+        counts = {
+            _evenly(bundles, min(room, filling)),
+            _evenly(bundles, min(room, filling // 2 or 1)),
+        }
+        if bundles <= room and min(band.slab, width) * itemsize % LANES:
+            counts = {1, bundles}
+        for count in sorted(counts):
+            yield Columns(count, width, warps, -(-fragments // warps))
+
+
+def _rows(band: Band, most: int) -> int:
+    y = band.windows[1]
+    shared = (
+        max(0, len(y.offsets) - y.step) if y.offsets[-1] < most * y.step + len(y.offsets) else 0
+    )
+    if not shared:
+        return 1
+    options = range(min(most, y.positions), 0, -1)
+    return min(options, key=lambda rows: -(-y.positions // rows) * (rows + shared / y.step / 2))
+
+
+@functools.lru_cache(maxsize=4096)
+def _box_of_cells(
+    grid: tuple[int, ...], steps: tuple[int, ...], reach: tuple[int, ...], room: int
+) -> tuple[int, ...]:
+    """At most `room` cells, for the fewest tiles with the least halo."""
+    samples, depth, height, width = grid
+    best = (math.inf, (1, 1, 1, 1))
+    widths = {_evenly(width, min(room, 4 << i)) for i in range(8)} | {_evenly(width, room)}
+    for x in widths | {each for each in (7, 14, 28) if each <= min(room, width)}:
+        for z in {_evenly(depth, each) for each in (1, 2, 4, 8) if each * x <= room}:
+            y = _evenly(height, room // (x * z))
+            n = _evenly(samples, room // (x * z * y))
+            tiles = -(-samples // n) * -(-depth // z) * -(-height // y) * -(-width // x)
+            staged = n * ((z - 1) * steps[0] + reach[0]) * ((y - 1) * steps[1] + reach[1])
+            staged *= (x - 1) * steps[2] + reach[2] + 1
+            best = min(best, (tiles * (staged + 2 * room * math.prod(steps)), (n, z, y, x)))
+    return best[1]
+
+
+def cells_for(band: Band, batch: int, warps: int, most: int) -> Cells:
+    """A warp takes at most `most` fragments for each of its fragments along N."""
+    rows = _rows(band, min(most, _MOST_ROWS))
+    z, y, x = band.windows
+    grid = (batch, z.positions, -(-y.positions // rows), x.positions)
+    reach = (band.reach[0], band.reach[1] + (rows - 1) * y.step, band.reach[2])
+    room = warps * min(4, most // rows) * FRAGMENT_CELLS
+    counts = _box_of_cells(grid, (z.step, rows * y.step, x.step), reach, room)
+    needed = -(-math.prod(counts) // FRAGMENT_CELLS)
+    tiles = tuple(-(-total // count) for total, count in zip(grid, counts, strict=True))
+    return Cells(counts, rows, warps, -(-needed // warps), tiles)
