@@ -1,0 +1,296 @@
+// wgrad on matrix cores, for layers with few channels or narrow groups:
+//
+//   dw[(tap, channel of x), channel of dy] = sum over the pixels of dy of x * dy
+//
+// A block keeps a slab of dw in registers and loops over its part of the tiles of dy. It stages
+// each tile once, with the halo of x, and every tap is then an offset into that box. A slab is a
+// box of taps, and either a few bundles or a slice of one. A bundle is a few narrow groups side by
+// side: their products with each other are computed, but not stored.
+//
+// Warps divide bundles, M, N and pixels. As in gather.cuh, x is the source and dy the target.
+// With several parts, the result is float32 partials, each laid out like dw.
+#pragma once
+
+#include "halo.cuh"
+#include "matrix.cuh"
+
+namespace jaxdnn {
+
+// Entry `kAxis` of the coordinates of `number` in a row-major grid with four axes.
+template <class Grid, int kAxis>
+DEVICE u32 coordinate(u32 number) {
+  constexpr u32 kInner = (kAxis < 1 ? Grid::count(1) : 1) * (kAxis < 2 ? Grid::count(2) : 1) *
+                         (kAxis < 3 ? Grid::count(3) : 1);
+  constexpr u32 kCount = Grid::count(kAxis);
+  return kCount == 1                       ? 0
+         : kInner * kCount == Grid::kTotal ? number / kInner
+                                           : number / kInner % kCount;
+}
+
+// x or dy. Its *lines* are the rows of A or the columns of B: (tap, channel) of one bundle.
+template <class Config, class Side, class Program>
+struct WgradOperand {
+  using Index = typename Config::Index;
+  using Units = Matrix<Config::kType, Config::kOnUnits>;
+  using Tile = Box<typename Side::Box>;
+  using Staging = Stage<typename Side::Box, Program>;
+  using Taps = typename Side::Taps;
+  static constexpr int kBundleChannels = Config::kBundleGroups * Side::kChannels;
+  static constexpr int kLines = Taps::kTotal * Side::kWidth, kSize = size_of(Config::kType);
+
+  u32 first_bundle, slice, tap_box;
+  Staging staging;
+
+  // One of the pixels that a step sums over.
+  struct Point {
+    const u8* at;
+    u32 exists;
+  };
+
+  DEVICE typename Staging::Place place(u32 tile) const {
+    Index origin[4];
+    static_for<4>([&](auto axis) {
+      constexpr int kAxis = decltype(axis)::value;
+      constexpr Index kTileStep = Index(Config::Pixels::count(kAxis)) * Side::stride(kAxis);
+      constexpr Index kBoxStep = Index(Taps::count(kAxis)) * Side::dilation(kAxis);
+      constexpr Index kStart = Side::start(kAxis);
+      origin[kAxis] = Index(coordinate<typename Config::Tiles, kAxis>(tile)) * kTileStep +
+                      Index(coordinate<typename Config::TapBoxes, kAxis>(tap_box)) * kBoxStep +
+                      kStart;
+    });
+    constexpr int kPerBundle = Side::kPadded / Tile::kUnit;
+    const int bundle = first_bundle + Tile::unit() / kPerBundle;
+    const int channel = slice * Side::kPadded + Tile::unit() % kPerBundle * Tile::kUnit;
+    const bool exists = bundle < Config::kGroups / Config::kBundleGroups;
+    return {{origin[0], origin[1], origin[2], origin[3]},
+            bundle * kBundleChannels + channel,
+            exists ? kBundleChannels - channel : 0};
+  }
+
+  static DEVICE u8* box(u32 stage) {
+    return shared_memory() + Side::kOffset + stage * Config::kStageBytes;
+  }
+
+  // Beyond the tile or the tensor both operands read zeros, so that a NaN stays in its windows.
+  static DEVICE Point point(u32 stage, u32 tile, u32 number) {
+    using Pixels = typename Config::Pixels;
+    bool exists = Pixels::kTotal % (Config::kWarpsK * Units::kK) == 0 || number < Pixels::kTotal;
+    u32 offset = Side::kOffset + stage * Config::kStageBytes;
+    static_for<4>([&](auto axis) {
+      constexpr int kAxis = decltype(axis)::value;
+      constexpr u32 kCount = Pixels::count(kAxis), kPitch = Side::pitch(kAxis);
+      constexpr Index kEnd = Config::target_size(kAxis);
+      const u32 at = coordinate<Pixels, kAxis>(number);
+      if constexpr (kEnd % kCount != 0)
+        exists &=
+            Index(at) < kEnd - Index(coordinate<typename Config::Tiles, kAxis>(tile)) * kCount;
+      offset += at * kPitch;
+    });
+    return {shared_memory() + (exists ? offset : 0), exists};
+  }
+
+  static DEVICE u32 line_offset(u32 bundle, u32 line) {
+    if (Side::kSpareLines) line = line < kLines ? line : 0;
+    const u32 tap = Taps::kTotal == 1 ? 0 : line / Side::kWidth;
+    constexpr u32 kZ = Side::dilation(1), kY = Side::dilation(2), kX = Side::dilation(3);
+    const Pixel<u32> at = {0, coordinate<Taps, 1>(tap) * kZ, coordinate<Taps, 2>(tap) * kY,
+                           coordinate<Taps, 3>(tap) * kX};
+    return Tile::offset(at) + (bundle * Side::kPadded + line - tap * Side::kWidth) * kSize;
+  }
+
+  // The fragment of the lines from `first_line` on, for the pixels from `first` on.
+  template <bool kIsA>
+  static DEVICE auto load(u32 stage, u32 tile, u32 bundle, u32 first_line, u32 first) {
+    const auto address = [&](u32 line, u32 k) {
+      // Runs of neighbours along X exist together, and share one calculation.
+      constexpr u32 kRun = Side::kRun, kPitch = Side::pitch(3);
+      const Point head = point(stage, tile, first + (kRun == Units::kK ? 0 : k / kRun * kRun));
+      const u32 along = (kRun == Units::kK ? k : k % kRun) * kPitch;
+      return head.at + along + line_offset(bundle, first_line + line) * head.exists;
+    };
+    const auto word = [&](u32 line, u32 k) {
+      u32 parts[2] = {};
+      // Pixels may come in any order, and this one keeps a load of float32 free of bank conflicts.
+      if constexpr (Units::kIsTf32) k = k % 4 * 2 + k / 4;
+#pragma unroll
+      for (int i = 0; i < Units::kPerWord; ++i)
+        load_words<Config::kType, 1>(address(line, k + i), 0, parts + i);
+      return parts[0] | parts[1] << 16;
+    };
+    if constexpr (kIsA && Side::kInChunks) return Units::load_a_transposed(address);
+    if constexpr (kIsA && !Side::kInChunks) return Units::gather_a(word);
+    if constexpr (!kIsA && Side::kInChunks) return Units::load_b_transposed(address);
+    if constexpr (!kIsA && !Side::kInChunks) return Units::gather_b(word);
+  }
+
+  // Where a line is in dw, and which group of the bundle it belongs to; negative if it is padding.
+  struct Entry {
+    Index index;
+    int group;
+  };
+
+  DEVICE Entry entry(u32 line) const {
+    const u32 channel = slice * Side::kPadded + line % Side::kWidth;
+    bool exists = (line < kLines) & (channel < kBundleChannels);
+    Index index = Index(channel % Side::kChannels) * Side::kWeightStride;
+    static_for<4, 1>([&](auto axis) {
+      constexpr int kAxis = decltype(axis)::value;
+      constexpr int kCount = Taps::count(kAxis), kEnd = Side::taps(kAxis);
+      constexpr Index kStride = Side::tap_stride(kAxis);
+      const int tap = coordinate<typename Config::TapBoxes, kAxis>(tap_box) * kCount +
+                      coordinate<Taps, kAxis>(line / Side::kWidth);
+      if constexpr (kEnd % kCount != 0) exists &= tap < kEnd;
+      index += tap * kStride;
+    });
+    return {index, exists ? int(channel / Side::kChannels) : -1};
+  }
+};
+
+template <class Config>
+struct HaloWgrad {
+  using Index = typename Config::Index;
+  using Units = Matrix<Config::kType, Config::kOnUnits>;
+  using Source = WgradOperand<Config, typename Config::SourceSide, typename Config::Source>;
+  using Target = WgradOperand<Config, typename Config::TargetSide, typename Config::Target>;
+
+  static constexpr int kFragmentsM = Config::kFragmentsM, kFragmentsN = Config::kFragmentsN;
+  static constexpr int kWarpsK = Config::kWarpsK, kStages = Config::kStages;
+  static constexpr int kTeam = Config::kBundles * Config::kWarpsM * Config::kWarpsN;
+  static constexpr int kSlicesM = Config::SourceSide::kSlices;
+  static constexpr int kSlicesN = Config::TargetSide::kSlices;
+  static constexpr bool kIsAsync = Source::Staging::kIsAsync && Target::Staging::kIsAsync;
+  static_assert(kStages == 2 || (kStages > 2 && kIsAsync));
+
+  const Buffers& buffers;
+  // Blocks that read the same tiles are neighbours, so that they meet in the cache.
+  const u32 slab = blockIdx.x % Config::kSlabs, part = blockIdx.x / Config::kSlabs;
+  const u32 warp = threadIdx.x / Units::kLanes;
+  const u32 bundle = warp % Config::kBundles;
+  const u32 first_m = warp / Config::kBundles % Config::kWarpsM * kFragmentsM * Units::kM;
+  const u32 first_n =
+      warp / (Config::kBundles * Config::kWarpsM) % Config::kWarpsN * kFragmentsN * Units::kN;
+  const u32 warp_k = warp / kTeam % kWarpsK;
+  const u32 first_bundle =
+      slab / (kSlicesN * kSlicesM * Config::TapBoxes::kTotal) * Config::kBundles;
+
+  Source source{first_bundle, slab / kSlicesN % kSlicesM,
+                slab / (kSlicesN * kSlicesM) % Config::TapBoxes::kTotal};
+  Target target{first_bundle, slab % kSlicesN, 0};
+  typename Units::C sums[kFragmentsM][kFragmentsN];
+
+  DEVICE void begin(u32 stage, u32 tile) {
+    if (tile < Config::Tiles::kTotal) {
+      source.staging.begin(buffers, source.place(tile), Source::box(stage));
+      target.staging.begin(buffers, target.place(tile), Target::box(stage));
+    } else {
+      commit_copies();  // `finish` counts on two batches a tile
+      commit_copies();
+    }
+  }
+
+  DEVICE void finish(u32 stage, u32 tile) {
+    if constexpr (kIsAsync) {
+      await_copies<2 * (kStages - 2)>();
+    } else {
+      source.staging.finish(buffers, source.place(tile), Source::box(stage));
+      target.staging.finish(buffers, target.place(tile), Target::box(stage));
+    }
+  }
+
+  DEVICE void multiply(u32 stage, u32 tile) {
+    constexpr int kSteps = ceil_div(Config::Pixels::kTotal, kWarpsK * Units::kK);
+    constexpr int kUnroll = Config::kUnroll;
+#pragma unroll kUnroll
+    for (int step = 0; step < kSteps; ++step) {
+      const u32 first = (step * kWarpsK + warp_k) * Units::kK;
+      typename Units::B b[kFragmentsN];
+#pragma unroll
+      for (int n = 0; n < kFragmentsN; ++n)
+        b[n] = Target::template load<false>(stage, tile, bundle, first_n + n * Units::kN, first);
+#pragma unroll
+      for (int m = 0; m < kFragmentsM; ++m) {
+        const auto a =
+            Source::template load<true>(stage, tile, bundle, first_m + m * Units::kM, first);
+#pragma unroll
+        for (int n = 0; n < kFragmentsN; ++n) Units::multiply_add(sums[m][n], a, b[n]);
+      }
+    }
+  }
+
+  // Leaves a row of fragments, added up over the warps that divide the pixels, in warp `owner`.
+  DEVICE void join(typename Units::C* row, u32 owner) const {
+    constexpr int kCount = Units::C::kCount, kTeamFloats = kTeam * Units::kLanes * kCount;
+    const u32 mine = threadIdx.x % (kTeam * Units::kLanes) * kCount;
+    const auto index = [&](int k, int n) { return (k * kFragmentsN + n) * kTeamFloats + mine; };
+    __syncthreads();
+#pragma unroll
+    for (int n = 0; n < kFragmentsN; ++n)
+      store_floats<Type::float32, kCount>(shared_memory(), index(warp_k, n), row[n].at);
+    __syncthreads();
+    if (warp_k != owner) return;
+#pragma unroll
+    for (int n = 0; n < kFragmentsN; ++n) row[n] = {};
+#pragma unroll 1
+    for (int k = 0; k < kWarpsK; ++k) {
+#pragma unroll
+      for (int n = 0; n < kFragmentsN; ++n) {
+        float values[kCount];
+        load_floats<Type::float32, kCount>(shared_memory(), index(k, n), values);
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) row[n].at[i] += values[i];
+      }
+    }
+  }
+
+  DEVICE void store(const typename Units::C* row, u32 first_line) const {
+    constexpr int kVector = Config::kResultVector;
+    const int first_group = (first_bundle + bundle) * Config::kBundleGroups;
+    if (first_group >= Config::kGroups) return;
+#pragma unroll
+    for (int i = 0; i < Units::C::kCount; i += kVector) {
+      const auto x = source.entry(first_line + Units::row(i));
+      const Index start = Index(part) * Config::kWeightCount + Config::kFirstTap + x.index +
+                          Index(first_group + x.group) * Config::kGroupStride;
+#pragma unroll
+      for (int n = 0; n < kFragmentsN; ++n) {
+        const auto dy = target.entry(first_n + n * Units::kN + Units::column(i));
+        if ((x.group >= 0) & (x.group == dy.group)) {
+          store_floats<Config::kResultType, kVector>(buffers.at[Config::kResult], start + dy.index,
+                                                     row[n].at + i);
+        }
+      }
+    }
+  }
+
+  DEVICE void run() {
+    const u32 zeros[4] = {};
+    for (u32 i = 4 * threadIdx.x; i < Config::kZeroBytes / 4; i += 4 * Config::kThreads)
+      store_words<Type::float32, 4>(shared_memory(), i, zeros);
+
+#pragma unroll 1
+    for (int stage = 0; stage < kStages - 1; ++stage) begin(stage, part + stage * Config::kParts);
+    u32 stage = 0, idle = kStages - 1;
+#pragma unroll 1
+    for (u32 tile = part; tile < Config::Tiles::kTotal; tile += Config::kParts) {
+      finish(stage, tile);
+      __syncthreads();  // this tile is whole, and the one before is no longer being read
+      begin(idle, tile + (kStages - 1) * Config::kParts);
+      multiply(stage, tile);
+      idle = stage;
+      stage = stage == kStages - 1 ? 0 : stage + 1;
+    }
+
+#pragma unroll
+    for (int m = 0; m < kFragmentsM; ++m) {
+      if constexpr (kWarpsK > 1) join(sums[m], m % kWarpsK);
+      if (warp_k == m % kWarpsK) store(sums[m], first_m + m * Units::kM);
+    }
+  }
+};
+
+template <class Config>
+DEVICE void halo_wgrad(const Buffers& buffers) {
+  HaloWgrad<Config>{buffers}.run();
+}
+
+}  // namespace jaxdnn
