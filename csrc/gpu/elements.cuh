@@ -20,6 +20,20 @@ constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
 
+template <class T>
+constexpr T least(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+constexpr T greatest(T a, T b) {
+  return a > b ? a : b;
+}
+
+// 0 <= value < end, in one comparison.
+DEVICE bool is_below(int value, int end) { return u32(value) < u32(end); }
+DEVICE bool is_below(long long value, long long end) { return u64(value) < u64(end); }
+
 template <int kValue>
 struct Int {
   static constexpr int value = kValue;
@@ -88,13 +102,17 @@ struct alignas(kWords < 4 ? 4 * kWords : 16) Words {
   u32 at[kWords];
 };
 
+template <Type kType, class Index>
+DEVICE void* element_address(const void* base, Index index) {
+  return static_cast<u8*>(const_cast<void*>(base)) + static_cast<long long>(index) * size_of(kType);
+}
+
 // kCount is a power of two, and the index a multiple of it, so these are single wide accesses.
 template <Type kType, int kCount, class Index>
 DEVICE void* vector_address(const void* base, Index index) {
-  constexpr int kBytes = kCount * size_of(kType);
-  const u8* address = static_cast<const u8*>(base) + static_cast<long long>(index) * size_of(kType);
-  CHECK_ACCESS(address, kBytes);
-  return const_cast<u8*>(address);
+  void* address = element_address<kType>(base, index);
+  CHECK_ACCESS(address, kCount * size_of(kType));
+  return address;
 }
 
 template <Type kType, int kCount, class Index>

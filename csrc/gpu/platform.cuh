@@ -94,6 +94,21 @@ DEVICE float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 
 #endif
 
+// Starts to bring global memory into the L2 cache, at no cost in registers.
+DEVICE void prefetch_to_l2(const void* address) {
+#if defined(__CUDA_ARCH__)
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+// Hides how an offset was computed, so that constants added to it stay in the instructions.
+DEVICE u32 opaque(u32 value) {
+#if defined(__CUDA_ARCH__)
+  asm("" : "+r"(value));
+#endif
+  return value;
+}
+
 // The host emulator has its own of all that follows.
 #if !defined(EMULATED)
 

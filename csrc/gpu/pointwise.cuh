@@ -21,7 +21,7 @@ struct Tensor {
 template <class Program, int kVector>
 struct Pointwise {
   using Index = typename Program::Index;
-  static_assert(Program::kChannels % kVector == 0);
+  static_assert(Program::kPlanar || Program::kChannels % kVector == 0);
 
   // One more than is needed, as arrays cannot be empty. What is unused takes no register.
   struct Constants {
@@ -150,6 +150,44 @@ struct Pointwise {
         store_floats<kTensor.type, kVector>(
             buffers.at[kTensor.buffer], pixel * Program::kChannels + channel, outputs.at[kOutput]);
       }
+    });
+  }
+
+  // For a kernel that addresses the full-sized tensors itself. Their vector is `offset` elements on
+  // from `origin`: with a constant offset, the accesses of a tile share one address register.
+  struct Spot {
+    Index origin, offset, pixel;
+    int channel;
+  };
+
+  static DEVICE void load(const Buffers& buffers, Spot spot, Loaded& loaded) {
+    load<false>(buffers, spot.pixel, spot.channel, loaded);
+    static_for<Program::kInputs>([&](auto input) {
+      constexpr int kInput = decltype(input)::value;
+      constexpr Tensor kTensor = Program::input(kInput);
+      if constexpr (kTensor.is_full()) {
+        const void* base = element_address<kTensor.type>(buffers.at[kTensor.buffer], spot.origin);
+        load_words<kTensor.type, kVector>(base, spot.offset, loaded.at[kInput]);
+      }
+    });
+  }
+
+  static DEVICE void prefetch(const Buffers& buffers, Spot spot) {
+    static_for<Program::kInputs>([&](auto input) {
+      constexpr Tensor kTensor = Program::input(decltype(input)::value);
+      if constexpr (kTensor.is_full()) {
+        const void* base = element_address<kTensor.type>(buffers.at[kTensor.buffer], spot.origin);
+        prefetch_to_l2(vector_address<kTensor.type, kVector>(base, spot.offset));
+      }
+    });
+  }
+
+  static DEVICE void store(const Buffers& buffers, Spot spot, const Outputs& outputs) {
+    static_for<Program::kOutputs>([&](auto output) {
+      constexpr int kOutput = decltype(output)::value;
+      constexpr Tensor kTensor = Program::output(kOutput);
+      void* base = element_address<kTensor.type>(buffers.at[kTensor.buffer], spot.origin);
+      store_floats<kTensor.type, kVector>(base, spot.offset, outputs.at[kOutput]);
     });
   }
 

@@ -1,0 +1,437 @@
+// Depthwise convolutions, in registers. A thread has kVector channels of y, with their weights (for
+// wgrad, the weights' sums), and slides a strip down the rows as slide_geometry.cuh lays out.
+//
+// Each step reads a few new source rows, which go through the prologue once, and multiplies them
+// with a *ring* of the target rows that they reach. The oldest of those rows are then complete.
+// wgrad is the transpose of dgrad: dy is its source, and its ring holds x.
+// With channels last an access is a vector of channels; in a plane it is a run of kRun pixels.
+#pragma once
+
+#include "slide_geometry.cuh"
+
+namespace jaxdnn {
+
+// The rows of one activation tensor that a step reads or writes.
+template <class Config, class Program, int kChannels>
+struct SlideTensor {
+  using Index = typename Config::Index;
+  static constexpr int kRun = Config::kRun, kVector = Config::kVector;
+  using Work = Pointwise<Program, kChannels * kRun>;
+
+  // With a multiplier, several channels of y share one of x.
+  static DEVICE int first_channel(int lane) {
+    return lane * kVector / (Config::kLanes * kVector / Program::kChannels);
+  }
+  static DEVICE int partner(int y_channel) { return y_channel / (kVector / kChannels); }
+
+  static DEVICE typename Work::Spot spot(Index sample, int channel, Index pixel, Index offset) {
+    constexpr Index kPixels = Program::kSamplePixels, kAll = Program::kChannels;
+    if constexpr (Config::kPlanar) return {(sample * kAll + channel) * kPixels + pixel, offset};
+    const Index first = sample * kPixels + pixel;
+    return {first * kAll + channel, offset * kAll, first + offset, channel};
+  }
+};
+
+template <class Config>
+struct SlideSource : SlideTensor<Config, typename Config::Source, Config::kSourceVector> {
+  using Base = SlideTensor<Config, typename Config::Source, Config::kSourceVector>;
+  using Index = typename Config::Index;
+  using Place = Slider<Config>;
+  using Z = typename Place::Z;
+  using Y = typename Place::Y;
+  using X = typename Place::X;
+  using Work = typename Base::Work;
+  static constexpr int kRun = Config::kRun, kChannels = Config::kSourceVector;
+  static constexpr int kLoads = X::kSources / kRun;
+
+  const Buffers& buffers;
+  int channel;
+  typename Work::Constants constants;
+  Index sample, z, y, x, y_end;
+  typename Work::Loaded loaded[Y::kSources][Z::kSources][kLoads];
+  float values[Y::kSources][Z::kSources][X::kSources][kChannels];
+
+  DEVICE SlideSource(const Buffers& buffers, const Place& place)
+      : buffers(buffers),
+        channel(Base::first_channel(place.lane())),
+        constants(Work::load_constants(buffers, channel)) {}
+
+  // For the steps from `step` and below `end`.
+  DEVICE void aim(const Place& place, const typename Place::Stretch& stretch, Index step, Index end,
+                  typename Place::Loop loop) {
+    sample = stretch.sample;
+    z = Z::source_origin(place.z, loop.z);
+    x = X::source_origin(place.x, loop.x);
+    y = Y::source_origin(step * Y::kSpacing + stretch.residue, loop.y);
+    y_end = Y::source_origin(end * Y::kSpacing + stretch.residue, loop.y);
+    y_end = greatest(least(y_end, Index(Y::kSourceSize)), Index(0));
+  }
+
+  DEVICE void advance() { y += Y::kSources * Y::kSpacing; }
+
+  // `line` counts from the step's first row.
+  DEVICE bool has_line(int line) const {
+    const Index offset = Index(line) * Y::kSpacing;
+    return Config::kLowestRow + offset >= 0 ? offset < y_end - y : is_below(y + offset, y_end);
+  }
+
+  DEVICE bool inside(int line, int dz, int dx) const {
+    return has_line(line) & Z::in_source(z, dz) & X::in_source(x, dx / kRun * kRun);
+  }
+
+  DEVICE typename Work::Spot spot(int line, int dz, int dx) const {
+    return Base::spot(
+        sample, channel, z * Z::kSourceStride + y * Y::kSourceStride + x * X::kSourceStride,
+        Index(dz) * Z::kSpacing * Z::kSourceStride + Index(line) * Y::kSpacing * Y::kSourceStride +
+            Index(dx) * X::kSpacing * X::kSourceStride);
+  }
+
+  DEVICE void fetch(int steps_ahead) {
+    unrolled<Y::kSources, Z::kSources, kLoads>([&](int dy, int dz, int load) {
+      const int line = steps_ahead * Y::kSources + dy;
+      loaded[dy][dz][load] = {};
+      if (inside(line, dz, load * kRun)) {
+        Work::load(buffers, spot(line, dz, load * kRun), loaded[dy][dz][load]);
+      }
+    });
+  }
+
+  // Only the middle of the strip: its neighbours ask for the rest.
+  DEVICE void prefetch() const {
+    constexpr int kOwnZ = least(Z::kTile * Z::kSourceStep, Z::kSources);
+    constexpr int kOwnX = least(ceil_div(X::kTile * X::kSourceStep, kRun), kLoads);
+    unrolled<Y::kSources, kOwnZ, kOwnX>([&](int dy, int own_z, int own_x) {
+      const int line = Config::kAhead * Y::kSources + dy, dz = (Z::kSources - kOwnZ) / 2 + own_z;
+      const int dx = ((kLoads - kOwnX) / 2 + own_x) * kRun;
+      if (inside(line, dz, dx)) Work::prefetch(buffers, spot(line, dz, dx));
+    });
+  }
+
+  template <bool kZeroPadding>
+  DEVICE void convert() {
+    unrolled<Y::kSources, Z::kSources, kLoads>([&](int dy, int dz, int load) {
+      const auto outputs = Work::apply(constants, loaded[dy][dz][load]);
+      const bool keep =
+          !kZeroPadding || Config::Source::kIsPlainLoad || inside(dy, dz, load * kRun);
+      unrolled<kRun * kChannels>([&](int i) {
+        values[dy][dz][load * kRun + i / kChannels][i % kChannels] = keep ? outputs.at[0][i] : 0.f;
+      });
+    });
+  }
+
+  // Calls use(tap y, z, x, target y, z, x) for each product of one source.
+  template <class Use>
+  static DEVICE void for_each_use(int dy, int dz, int dx, typename Place::Loop loop, Use&& use) {
+    if (Z::is_padding(dz) || X::is_padding(dx)) return;
+    unrolled<X::kTargets>([&](int tx) {
+      const int rx = X::tap(dx, tx);
+      if (rx < 0) return;
+      unrolled<Y::kTargets, Z::kTargets, 1>([&](int ty, int tz, int) {
+        const int ry = Y::tap(dy, ty), rz = Z::tap(dz, tz);
+        if (ry >= 0 && rz >= 0 && Place::has_tap(loop, ry, rz, rx)) use(ry, rz, rx, ty, tz, tx);
+      });
+    });
+  }
+};
+
+template <class Config, class Program>
+struct SlideTarget : SlideTensor<Config, Program, Config::kTargetVector> {
+  using Base = SlideTensor<Config, Program, Config::kTargetVector>;
+  using Index = typename Config::Index;
+  using Place = Slider<Config>;
+  using Z = typename Place::Z;
+  using Y = typename Place::Y;
+  using X = typename Place::X;
+  using Work = typename Base::Work;
+  static constexpr int kRun = Config::kRun, kChannels = Config::kTargetVector;
+  static constexpr int kAccesses = X::kTargets / kRun;
+  // Rows of the ring that a step adds, and that it hands on to the next.
+  static constexpr int kFresh = Y::kTile * Y::kTargetStep, kKept = Y::kTargets - kFresh;
+
+  template <int kLines>
+  using Loaded = typename Work::Loaded[kLines][Z::kTargets][kAccesses];
+
+  const Buffers& buffers;
+  int channel;
+  typename Work::Constants constants;
+  Index sample, z, y, x, y_begin, y_count;
+  float ring[Y::kTargets][Z::kTargets][X::kTargets][kChannels];
+
+  DEVICE SlideTarget(const Buffers& buffers, const Place& place)
+      : buffers(buffers),
+        channel(Base::first_channel(place.lane())),
+        constants(Work::load_constants(buffers, channel)),
+        z(place.z * Z::kTargetStep),
+        x(place.x * X::kTargetStep) {}
+
+  // Only the positions from `begin` and below `end` count as inside.
+  DEVICE void aim(const typename Place::Stretch& stretch, Index step, Index begin, Index end) {
+    const auto row = [&](Index at) {
+      return (at * Y::kSpacing + stretch.residue) * Y::kTargetStep;
+    };
+    sample = stretch.sample;
+    y = row(step - Config::kLag);
+    y_begin = row(greatest(begin, Index(0)));
+    y_count = greatest(least(row(end), Index(Y::kTargetSize)) - y_begin, Index(0));
+  }
+
+  DEVICE void advance() {
+    y += kFresh * Y::kSpacing;
+    unrolled<kKept, Z::kTargets, X::kTargets>([&](int dy, int dz, int dx) {
+      unrolled<kChannels>([&](int i) { ring[dy][dz][dx][i] = ring[dy + kFresh][dz][dx][i]; });
+    });
+  }
+
+  template <int kFirst, int kLines>
+  DEVICE void clear() {
+    unrolled<kLines, Z::kTargets, X::kTargets>([&](int dy, int dz, int dx) {
+      unrolled<kChannels>([&](int i) { ring[kFirst + dy][dz][dx][i] = 0; });
+    });
+  }
+
+  // `line` counts from the ring's oldest row.
+  DEVICE bool inside(int line, int dz, int access) const {
+    return is_below(y - y_begin + line * Y::kSpacing, y_count) & Z::in_target(z, dz) &
+           X::in_target(x, access * kRun);
+  }
+
+  DEVICE typename Work::Spot spot(int line, int dz, int access) const {
+    return Base::spot(
+        sample, channel, z * Z::kTargetStride + y * Y::kTargetStride + x * X::kTargetStride,
+        Index(dz) * Z::kSpacing * Z::kTargetStride + Index(line) * Y::kSpacing * Y::kTargetStride +
+            Index(access) * kRun * X::kSpacing * X::kTargetStride);
+  }
+
+  template <int kLines>
+  DEVICE void fetch(int first, Loaded<kLines>& loaded) const {
+    unrolled<kLines, Z::kTargets, kAccesses>([&](int dy, int dz, int access) {
+      loaded[dy][dz][access] = {};
+      if (inside(first + dy, dz, access)) {
+        Work::load(buffers, spot(first + dy, dz, access), loaded[dy][dz][access]);
+      }
+    });
+  }
+
+  DEVICE void prefetch(int first) const {
+    unrolled<kFresh, Z::kTargets, kAccesses>([&](int dy, int dz, int access) {
+      const int line = first + Config::kAhead * kFresh + dy;
+      if (inside(line, dz, access)) Work::prefetch(buffers, spot(line, dz, access));
+    });
+  }
+
+  // For wgrad: through the prologue, into the ring.
+  template <int kLines>
+  DEVICE void take(int first, const Loaded<kLines>& loaded) {
+    unrolled<kLines, Z::kTargets, kAccesses>([&](int dy, int dz, int access) {
+      const auto outputs = Work::apply(constants, loaded[dy][dz][access]);
+      const bool keep = Program::kIsPlainLoad || inside(first + dy, dz, access);
+      unrolled<kRun * kChannels>([&](int i) {
+        ring[first + dy][dz][access * kRun + i / kChannels][i % kChannels] =
+            keep ? outputs.at[0][i] : 0.f;
+      });
+    });
+  }
+
+  // For fprop and dgrad: the ring's oldest rows, through the epilogue.
+  DEVICE void emit(const Loaded<kFresh>& loaded, typename Work::Sums& sums) const {
+    unrolled<kFresh, Z::kTargets, kAccesses>([&](int dy, int dz, int access) {
+      if (!inside(dy, dz, access)) return;
+      float anchor[kRun * kChannels];
+      unrolled<kRun * kChannels>([&](int i) {
+        const float sum = ring[dy][dz][access * kRun + i / kChannels][i % kChannels];
+        anchor[i] = rounded<Config::kAnchorType>(sum);
+      });
+      const auto outputs = Work::apply(constants, loaded[dy][dz][access], anchor, sums);
+      Work::store(buffers, spot(dy, dz, access), outputs);
+    });
+  }
+};
+
+// fprop and dgrad.
+template <class Config>
+DEVICE void depthwise_gather(const Buffers& buffers) {
+  using Index = typename Config::Index;
+  using Place = Slider<Config>;
+  using Z = typename Place::Z;
+  using Y = typename Place::Y;
+  using X = typename Place::X;
+  using Epilogue = typename Config::Epilogue;
+  using Source = SlideSource<Config>;
+  using Target = SlideTarget<Config, Epilogue>;
+  constexpr int kVector = Config::kVector, kFresh = Target::kFresh;
+  constexpr bool kLooped = Place::kLoops > 1;
+
+  const Place place(blockIdx.x);
+  typename Target::Work::Sums sums;
+  if (place.has_work()) {
+    Source source(buffers, place);
+    Target target(buffers, place);
+    float weights[Y::kTaps][Z::kTaps][X::kTaps][kVector];
+    typename Target::template Loaded<kFresh> loaded;
+
+    const auto load_weights = [&](typename Place::Loop loop) {
+      constexpr int kAtOnce = Config::kWeightVector;
+      unrolled<kVector / kAtOnce>([&](int part) {
+        const Index first = Place::channel_index(place.lane() * kVector + part * kAtOnce) +
+                            Place::tap_index(loop, 0, 0, 0);
+        const void* base = element_address<Config::kType>(buffers.at[Config::kWeights], first);
+        unrolled<Y::kTaps, Z::kTaps, X::kTaps>([&](int y, int z, int x) {
+          if (!Place::has_tap(loop, y, z, x)) return;
+          const Index offset = Place::tap_index({}, y, z, x) - Place::tap_index({}, 0, 0, 0);
+          load_floats<Config::kType, kAtOnce>(base, offset, weights[y][z][x] + part * kAtOnce);
+        });
+      });
+    };
+    const auto multiply = [&](typename Place::Loop loop) {
+      unrolled<Y::kSources, Z::kSources, X::kSources>([&](int y, int z, int x) {
+        Source::for_each_use(y, z, x, loop, [&](int ry, int rz, int rx, int ty, int tz, int tx) {
+          unrolled<kVector>([&](int i) {
+            float& sum = target.ring[ty][tz][tx][Target::partner(i)];
+            sum = fmaf(source.values[y][z][x][Source::partner(i)], weights[ry][rz][rx][i], sum);
+          });
+        });
+      });
+    };
+    const auto finish_step = [&] {
+      target.emit(loaded, sums);
+      target.advance();
+      target.template clear<Target::kKept, kFresh>();
+      target.template fetch<kFresh>(0, loaded);
+      if constexpr (Config::kAhead > 0) target.prefetch(0);
+    };
+
+    if constexpr (!kLooped) load_weights({});
+    place.for_each_stretch([&](const typename Place::Stretch& stretch) {
+      // Steps that read nothing but padding are left out, or only empty the ring.
+      Index step = greatest(stretch.begin, Index(Config::kFirstStep));
+      const Index end = stretch.end + Config::kLag,
+                  end_of_reads = least(end, Index(Config::kEndStep));
+      target.aim(stretch, step, stretch.begin, stretch.end);
+      target.template clear<0, Y::kTargets>();
+      target.template fetch<kFresh>(0, loaded);
+      if constexpr (!kLooped) {
+        source.aim(place, stretch, step, end, {});
+        source.fetch(0);
+      }
+#pragma unroll 1
+      for (; step < end_of_reads; step += Y::kTile) {
+        if constexpr (kLooped) {
+#pragma unroll 1
+          for (int number = 0; number < Place::kLoops; ++number) {
+            const auto loop = Place::loop(number);
+            source.aim(place, stretch, step, end, loop);
+            if (Y::kSources == 1 && !source.has_line(0)) continue;
+            load_weights(loop);
+            source.fetch(0);
+            source.template convert<true>();
+            multiply(loop);
+          }
+        } else {
+          source.template convert<true>();
+          source.fetch(1);
+          if constexpr (Config::kAhead > 0) source.prefetch();
+          multiply({});
+          source.advance();
+        }
+        finish_step();
+      }
+      if constexpr (Config::kEndStep < Config::kSlideRows + Config::kLag) {
+#pragma unroll 1
+        for (; step < end; step += Y::kTile) finish_step();
+      }
+    });
+  }
+
+  if constexpr (Epilogue::kSums > 0) {
+    constexpr int kChannels = Config::kTargetVector;
+    float values[Epilogue::kSums][kChannels] = {};
+    unrolled<Epilogue::kSums, Config::kRun, kChannels>(
+        [&](int sum, int pixel, int i) { values[sum][i] += sums.at[pixel * kChannels + i][sum]; });
+    place.sum_over_workers(values, [&](int sum, int i, int lane, float total) {
+      Target::Work::store_partial(buffers, place.part, sum, lane * kChannels + i, total);
+    });
+  }
+}
+
+// The loops go to neighbouring blocks, which find each other's loads in L2. With several parts, the
+// result is float32 partials, each laid out like dw.
+template <class Config>
+DEVICE void depthwise_wgrad(const Buffers& buffers) {
+  using Index = typename Config::Index;
+  using Place = Slider<Config>;
+  using Z = typename Place::Z;
+  using Y = typename Place::Y;
+  using X = typename Place::X;
+  using Source = SlideSource<Config>;
+  using Target = SlideTarget<Config, typename Config::Target>;
+  constexpr int kVector = Config::kVector, kFresh = Target::kFresh, kKept = Target::kKept;
+
+  const Place place(blockIdx.x / Place::kLoops);
+  const auto loop = Place::loop(blockIdx.x % Place::kLoops);
+  float sums[Y::kTaps * Z::kTaps * X::kTaps][kVector] = {};
+  if (place.has_work()) {
+    Source source(buffers, place);
+    Target target(buffers, place);
+    place.for_each_stretch([&](const typename Place::Stretch& stretch) {
+      // Here the rows of a piece are steps, so that no two pieces read the same source.
+      Index step = stretch.begin + Config::kFirstStep, end = stretch.end + Config::kFirstStep;
+      if constexpr (Y::kLoops > 1 && Y::kSources == 1) {
+        source.aim(place, stretch, step, end, loop);
+        if (source.y < 0) step += ceil_div(-source.y, Index(Y::kSpacing));
+        end = least(
+            end, step + ceil_div(source.y_end - greatest(source.y, Index(0)), Index(Y::kSpacing)));
+      }
+      source.aim(place, stretch, step, end, loop);
+      target.aim(stretch, step, step - Config::kLag, end);
+      typename Target::template Loaded<kFresh> loaded;
+      source.fetch(0);
+      target.template fetch<kFresh>(kKept, loaded);
+      if constexpr (kKept > 0) {
+        typename Target::template Loaded<kKept> older;
+        target.template fetch<kKept>(0, older);
+        target.template take<kKept>(0, older);
+      }
+      // Unlike a sum, a value does not move up the ring for free: unrolling saves the copies.
+#pragma unroll 1
+      while (step < end) {
+#pragma unroll
+        for (int turn = 0; turn < Config::kUnroll; ++turn, step += Y::kTile) {
+          if (turn > 0 && step >= end) return;
+          source.template convert<false>();
+          target.template take<kFresh>(kKept, loaded);
+          source.fetch(1);
+          target.template fetch<kFresh>(kKept + kFresh, loaded);
+          if constexpr (Config::kAhead > 0) source.prefetch(), target.prefetch(kKept);
+          // What lies beyond dy is skipped: as zeros it would still pass on a NaN of x.
+          unrolled<Y::kSources, Z::kSources, 1>([&](int y, int z, int) {
+            if (Config::kStepsLeaveSource && !source.has_line(y)) return;
+            if (!Z::in_source(source.z, z)) return;
+            unrolled<X::kSources>([&](int x) {
+              if (!X::in_source(source.x, x)) return;
+              Source::for_each_use(y, z, x, loop,
+                                   [&](int ry, int rz, int rx, int ty, int tz, int tx) {
+                                     unrolled<kVector>([&](int i) {
+                                       float& sum = sums[(ry * Z::kTaps + rz) * X::kTaps + rx][i];
+                                       sum = fmaf(source.values[y][z][x][i],
+                                                  target.ring[ty][tz][tx][Target::partner(i)], sum);
+                                     });
+                                   });
+            });
+          });
+          source.advance();
+          target.advance();
+        }
+      }
+    });
+  }
+
+  place.sum_over_workers(sums, [&](u32 tap, int i, int lane, float total) {
+    const int y = tap / (Z::kTaps * X::kTaps), z = tap / X::kTaps % Z::kTaps, x = tap % X::kTaps;
+    if (!Place::has_tap(loop, y, z, x)) return;
+    const Index index = place.part * Config::kWeightCount + Place::tap_index(loop, y, z, x) +
+                        Place::channel_index(lane * kVector + i);
+    store_floats<Config::kResultType, 1>(buffers.at[Config::kResult], index, &total);
+  });
+}
+
+}  // namespace jaxdnn
