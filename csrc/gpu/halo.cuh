@@ -43,7 +43,9 @@ struct Box {
     return offset<N>(at.sample) + offset<Z>(at.z) + offset<Y>(at.y) + offset<X>(at.x);
   }
 
-  static DEVICE bool has_work() { return threadIdx.x < kLanes * kUnits; }
+  static DEVICE bool has_work() {
+    return kLanes * kUnits == Config::kThreads || threadIdx.x < kLanes * kUnits;
+  }
 
   // Neighbouring threads are on neighbouring addresses of the tensor.
   static DEVICE u32 unit() { return Config::kPlanar ? threadIdx.x / kLanes : threadIdx.x % kUnits; }
@@ -54,11 +56,14 @@ struct Box {
   struct Visit {
     bool in_box, in_tensor;
     u32 offset;   // of the thread's unit in shared memory
-    Index pixel;  // counting through the batch
+    Index first;  // the pixel of the first pass, counting through the batch
+    Index ahead;  // a constant
+
+    DEVICE Index pixel() const { return first + ahead; }
   };
 
   static DEVICE Visit visit(Pixel<Index> origin, int pass) {
-    Visit visit = {has_work(), true, unit() * kUnit * size_of(kType), 0};
+    Visit visit = {has_work(), true, unit() * kUnit * size_of(kType), 0, 0};
     constexpr int kX = kPassesAlong<X>, kY = kPassesAlong<Y>, kZ = kPassesAlong<Z>;
     Index stride = 1;
     advance<X>(visit, stride, origin.x, lane(), pass % kX);
@@ -74,10 +79,11 @@ struct Box {
     const u32 lane = lanes % Axis::kLanes, first = pass * Axis::kLanes;
     if (first + Axis::kLanes > Axis::kExtent) visit.in_box &= lane < Axis::kExtent - first;
     const Index at = origin + Index(lane) + Index(first);
-    if constexpr (Axis::kOverruns) visit.in_tensor &= (at >= 0) & (at < Axis::kSize);
+    if constexpr (Axis::kOverruns) visit.in_tensor &= is_below(at, Index(Axis::kSize));
     visit.offset += first % Axis::kCell == 0 ? offset<Axis>(lane) + offset<Axis>(first)
                                              : offset<Axis>(lane + first);
-    visit.pixel += (origin + Index(lane)) * stride + Index(first) * stride;
+    visit.first += (origin + Index(lane)) * stride;
+    visit.ahead += Index(first) * stride;
     stride *= Axis::kSize;
   }
 };
@@ -132,16 +138,19 @@ struct Stage {
 
   static DEVICE void copy(const Buffers& buffers, const Place& place, u8* box) {
     constexpr int kSize = size_of(kType), kBuffer = Program::input(0).buffer;
-    const u8* tensor = static_cast<const u8*>(buffers.at[kBuffer]);
+    if (!Tile::has_work()) return;
+    const Index first = Tile::visit(place.origin, 0).first * Program::kChannels + place.channel;
+    const void* start = element_address<kType>(buffers.at[kBuffer], first);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const auto visit = Tile::visit(place.origin, pass);
-      const long long index = visit.pixel * Program::kChannels + place.channel;
 #pragma unroll
       for (int i = 0; i < Tile::kUnit; i += kVector) {
         if (visit.in_box) {
-          copy_async<kVector * kSize>(box + visit.offset + i * kSize, tensor + (index + i) * kSize,
-                                      visit.in_tensor & is_real(place, i / kVector));
+          copy_async<kVector * kSize>(
+              box + visit.offset + i * kSize,
+              element_address<kType>(start, visit.ahead * Program::kChannels + i),
+              visit.in_tensor & is_real(place, i / kVector));
         }
       }
     }
@@ -155,7 +164,7 @@ struct Stage {
       for (int i = 0; i < kVectors; ++i) {
         const bool inside = visit.in_box & visit.in_tensor & is_real(place, i);
         loaded[pass - first][i] =
-            Reader::fetch(buffers, inside, visit.pixel, place.channel + i * kVector).loaded;
+            Reader::fetch(buffers, inside, visit.pixel(), place.channel + i * kVector).loaded;
       }
     }
   }

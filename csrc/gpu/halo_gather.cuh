@@ -118,14 +118,21 @@ struct HaloGather {
 #pragma unroll(Config::kUnroll)
     for (int step = 0; step < Config::kSteps; ++step) {
       const int first = Config::chunk_offset(2 * step), second = Config::chunk_offset(2 * step + 1);
+      const auto window = [&](u32 cell, int k) {
+        const Local at =
+            corner<typename Config::SourceCells, u32>(is_cell(cell) ? cell : cell % Config::kCells);
+        return opaque_shared(source + SourceBox::offset(at) + (k ? second : first));
+      };
       typename Units::A a[kFragmentsM][Config::kLines];
       static_for<Config::kTapsY>([&](auto tap) {
         constexpr int kTap = decltype(tap)::value;
         typename Units::B b[kFragmentsN];
 #pragma unroll
         for (int n = 0; n < kFragmentsN; ++n) {
-          b[n] = Units::template load_b<false>(
-              [&](int column, int k) { return band + Band::offset(step, kTap, n, column, k); });
+          b[n] = Units::template load_b<false>([&](int column, int k) {
+            return opaque_shared(band + step * Band::kStepBytes + Band::chunk_offset(column, k)) +
+                   (kTap * kFragmentsN + n) * Band::kFragmentBytes;
+          });
         }
         static_for<kRows>([&](auto row) {
           constexpr int kRow = decltype(row)::value, kUse = kTap * kRows + kRow;
@@ -133,14 +140,9 @@ struct HaloGather {
           constexpr bool kIsNew = Config::first_use(kLine) == kUse;
 #pragma unroll
           for (int m = 0; m < kFragmentsM; ++m) {
-            if constexpr (kIsNew) {
-              a[m][kLine] = Units::load_a([&](int i, int k) {
-                const u32 number = is_cell(cell(m, i)) ? cell(m, i) : cell(m, i) % Config::kCells;
-                return source +
-                       SourceBox::offset(corner<typename Config::SourceCells, u32>(number)) +
-                       (k ? second : first) + kOffset;
-              });
-            }
+            if constexpr (kIsNew)
+              a[m][kLine] =
+                  Units::load_a([&](int i, int k) { return window(cell(m, i), k) + kOffset; });
 #pragma unroll
             for (int n = 0; n < kFragmentsN; ++n)
               Units::multiply_add(sums.at[m][kRow][n], a[m][kLine], b[n]);

@@ -24,7 +24,7 @@ struct Unstage {
       const auto visit = Tile::visit(origin, pass);
       loaded[pass - first] = {};
       if (exists & visit.in_box & visit.in_tensor)
-        Epilogue::load(buffers, visit.pixel, channel, loaded[pass - first]);
+        Epilogue::load(buffers, visit.pixel(), channel, loaded[pass - first]);
     }
   }
 
@@ -41,12 +41,12 @@ struct Unstage {
       if constexpr (Config::kIsPlainStore) {
         constexpr int kBuffer = Program::output(0).buffer;
         store_words<Tile::kType, kUnit>(buffers.at[kBuffer],
-                                        visit.pixel * Program::kChannels + channel, words);
+                                        visit.pixel() * Program::kChannels + channel, words);
       } else {
         float anchor[kUnit];
 #pragma unroll
         for (int i = 0; i < kUnit; ++i) anchor[i] = unpack<Tile::kType>(words, i);
-        Epilogue::store(buffers, visit.pixel, channel,
+        Epilogue::store(buffers, visit.pixel(), channel,
                         Epilogue::apply(constants, loaded[pass % kBatch], anchor, sums));
       }
     }

@@ -27,8 +27,8 @@ struct HaloBand {
   static constexpr int kColumns = Z::kSpan * Y::kSpan * X::kSpan * Config::kSlice;
 
   static constexpr int kFragmentBytes = 2 * Units::kN * 16;
-  static constexpr int kWarpBytes =
-      Config::kSteps * Config::kTapsY * Config::kFragmentsN * kFragmentBytes;
+  static constexpr int kStepBytes = Config::kTapsY * Config::kFragmentsN * kFragmentBytes;
+  static constexpr int kWarpBytes = Config::kSteps * kStepBytes;
   static constexpr int kSlabBytes = Config::kBundles * Config::kWarpsN * kWarpBytes;
 
   static DEVICE int first_bundle(u32 set) { return set / kSlices * Config::kBundles; }
@@ -46,9 +46,8 @@ struct HaloBand {
             number % X::kSpan};
   }
 
-  static DEVICE int offset(int step, int tap, int fragment, int column, int k) {
-    return ((step * Config::kTapsY + tap) * Config::kFragmentsN + fragment) * kFragmentBytes +
-           (k / Units::kChunk * Units::kN + column) * 16;
+  static DEVICE int chunk_offset(int column, int k) {
+    return (k / Units::kChunk * Units::kN + column) * 16;
   }
 
   // The source channel counts within its group, and the target channel through all.

@@ -101,12 +101,16 @@ DEVICE void prefetch_to_l2(const void* address) {
 #endif
 }
 
-// Hides how an offset was computed, so that constants added to it stay in the instructions.
-DEVICE u32 opaque(u32 value) {
+// Hides how a pointer into shared memory was computed, so that a constant added to it stays in the
+// instruction that reads.
+DEVICE const u8* opaque_shared(const u8* pointer) {
 #if defined(__CUDA_ARCH__)
-  asm("" : "+r"(value));
+  u32 address = __cvta_generic_to_shared(pointer);
+  asm("" : "+r"(address));
+  return static_cast<const u8*>(__cvta_shared_to_generic(address));
+#else
+  return pointer;
 #endif
-  return value;
 }
 
 // The host emulator has its own of all that follows.

@@ -118,6 +118,7 @@ def box_constants(
     constants: dict[str, Constant] = {
         "kType": access.dtype,
         "kPlanar": access.planar,
+        "kThreads": threads,
         "kUnits": units,
         "kUnit": access.unit,
         "kVector": access.vector,

@@ -1,5 +1,6 @@
 """Plans for halo_gather.cuh: fprop and dgrad of thin and grouped layers, on matrix cores."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -28,7 +29,7 @@ from jaxdnn.runtime import gpu_call
 
 _PACK_THREADS = 256
 _BATCH_REGISTERS = 40  # for loads in flight
-_MOST_AHEAD_REGISTERS = 72
+_MOST_AHEAD_REGISTERS = 112
 _UNROLLED_PRODUCTS = 160
 _MOST_PRODUCTS = 640  # in one step, which is always unrolled
 _MOST_PASSES = 96
@@ -147,7 +148,7 @@ class Schedule:
         tiling, cells = self.tiling, self.tiling.cells
         results = 4 * cells.fragments * cells.rows * tiling.columns.fragments
         a, b = (4, 2) if tiling.setting.on_units else (16, 16)
-        live_lines = min(tiling.lines, (cells.rows - 1) * tiling.band.windows[1].step + 2)
+        live_lines = min(tiling.lines, cells.rows + 2)
         operands = a * cells.fragments * live_lines + 2 * b * tiling.columns.fragments
         staging = loading + tiling.prologue.held * tiling.source.vectors + 16 * bool(loading)
         sums = len(tiling.target.program.sums) * tiling.target.unit
@@ -159,7 +160,7 @@ class Schedule:
             staging + results * (tiling.band.slabs > 1),
             storing + carried,
         )
-        return 8 * math.ceil((most + sums + 44) / 8)
+        return 8 * math.ceil((most + sums + 32) / 8)
 
 
 def _blend(*times: float) -> float:
@@ -381,6 +382,20 @@ def _tilings(problem: ConvProblem, setting: Setting) -> Iterator[Tiling]:
                 yield Tiling(problem, setting, band, columns, cells)
 
 
+def _varied(ranked: Sequence[HaloPlan]) -> tuple[HaloPlan, ...]:
+    """Tuning gains little from near twins, so each plan makes the later ones like it dearer."""
+    seen: collections.Counter[object] = collections.Counter()
+    prices = []
+    for plan in ranked:
+        tiling = plan.schedule.tiling
+        traits = (tiling.band, tiling.columns, (plan.schedule.ahead, tiling.threads))
+        prices.append(plan.seconds * (1 + 0.02 * sum(seen[trait] for trait in traits)))
+        seen.update(traits)
+    return tuple(
+        ranked[i] for i in sorted(range(len(ranked)), key=prices.__getitem__)[:_MOST_PLANS]
+    )
+
+
 @functools.lru_cache(maxsize=1024)
 def halo_plans(problem: ConvProblem, device: Device) -> tuple[HaloPlan, ...]:
     """The best few; none if sums are too long or no tile fits in shared memory."""
@@ -393,4 +408,4 @@ def halo_plans(problem: ConvProblem, device: Device) -> tuple[HaloPlan, ...]:
         for ahead in (True, False)
     )
     plans = [HaloPlan(problem, device, each) for each in schedules if each.fits]
-    return tuple(sorted(plans, key=lambda plan: plan.seconds)[:_MOST_PLANS])
+    return _varied(sorted(plans, key=lambda plan: plan.seconds)[: 3 * _MOST_PLANS])

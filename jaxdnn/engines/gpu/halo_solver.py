@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxdnn.engines.device import Device
-from jaxdnn.engines.gpu import halo_gather
+from jaxdnn.engines.gpu import halo_gather, halo_wgrad
 from jaxdnn.engines.gpu.convolution import PortableConvSolver
 from jaxdnn.engines.solver import Plan
 from jaxdnn.problems.conv import Conv, ConvProblem, Role
@@ -18,13 +18,13 @@ def _is_11x11(conv: Conv) -> bool:
 
 class _HaloSolver(PortableConvSolver):
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
-        if problem.role is Role.WGRAD:
-            return "takes fprop and dgrad"
         return super().refusal(problem, device) or (
             None if self.plans(problem, device) else "has no tile that fits this filter"
         )
 
     def plans(self, problem: ConvProblem, device: Device) -> Sequence[Plan[ConvProblem]]:
+        if problem.role is Role.WGRAD:
+            return halo_wgrad.plans(problem, device)
         return halo_gather.halo_plans(problem, device)
 
 
