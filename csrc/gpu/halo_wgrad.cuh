@@ -27,6 +27,17 @@ DEVICE u32 coordinate(u32 number) {
                                            : number / kInner % kCount;
 }
 
+// Whether the last tile along an axis reaches beyond dy.
+template <class Config, int kAxis>
+constexpr bool kOverhangs = Config::target_size(kAxis) % Config::Pixels::count(kAxis) != 0;
+
+template <class Config, int kAxis>
+DEVICE u32 tile_extent(u32 tile) {
+  constexpr u32 kWhole = Config::Pixels::count(kAxis), kLast = Config::Tiles::count(kAxis) - 1;
+  constexpr u32 kRest = (Config::target_size(kAxis) - 1) % kWhole + 1;
+  return coordinate<typename Config::Tiles, kAxis>(tile) == kLast ? kRest : kWhole;
+}
+
 // x or dy. Its *lines* are the rows of A or the columns of B: (tap, channel) of one bundle.
 template <class Config, class Side, class Program>
 struct WgradOperand {
@@ -72,22 +83,24 @@ struct WgradOperand {
   }
 
   // Beyond the tile or the tensor both operands read zeros, so that a NaN stays in its windows.
+  template <bool kIsRagged>
   static DEVICE Point point(u32 stage, u32 tile, u32 number) {
     using Pixels = typename Config::Pixels;
-    bool exists = Pixels::kTotal % (Config::kWarpsK * Units::kK) == 0 || number < Pixels::kTotal;
+    bool exists = number < Pixels::kTotal;
     u32 offset = Side::kOffset + stage * Config::kStageBytes;
     static_for<4>([&](auto axis) {
       constexpr int kAxis = decltype(axis)::value;
-      constexpr u32 kCount = Pixels::count(kAxis), kPitch = Side::pitch(kAxis);
-      constexpr Index kEnd = Config::target_size(kAxis);
+      constexpr u32 kPitch = Side::pitch(kAxis);
       const u32 at = coordinate<Pixels, kAxis>(number);
-      if constexpr (kEnd % kCount != 0)
-        exists &=
-            Index(at) < kEnd - Index(coordinate<typename Config::Tiles, kAxis>(tile)) * kCount;
+      if constexpr (kOverhangs<Config, kAxis>) exists &= at < tile_extent<Config, kAxis>(tile);
       offset += at * kPitch;
     });
+    exists |= !kIsRagged;
     return {shared_memory() + (exists ? offset : 0), exists};
   }
+
+  // Lines may come in any order. In this one, a lane's two rows of A are neighbours in memory.
+  static DEVICE u32 line_of(u32 row) { return Side::kInPairs ? row % 8 * 2 + row / 8 : row; }
 
   static DEVICE u32 line_offset(u32 bundle, u32 line) {
     if (Side::kSpareLines) line = line < kLines ? line : 0;
@@ -99,12 +112,13 @@ struct WgradOperand {
   }
 
   // The fragment of the lines from `first_line` on, for the pixels from `first` on.
-  template <bool kIsA>
+  template <bool kIsA, bool kIsRagged>
   static DEVICE auto load(u32 stage, u32 tile, u32 bundle, u32 first_line, u32 first) {
     const auto address = [&](u32 line, u32 k) {
       // Runs of neighbours along X exist together, and share one calculation.
       constexpr u32 kRun = Side::kRun, kPitch = Side::pitch(3);
-      const Point head = point(stage, tile, first + (kRun == Units::kK ? 0 : k / kRun * kRun));
+      const Point head =
+          point<kIsRagged>(stage, tile, first + (kRun == Units::kK ? 0 : k / kRun * kRun));
       const u32 along = (kRun == Units::kK ? k : k % kRun) * kPitch;
       return head.at + along + line_offset(bundle, first_line + line) * head.exists;
     };
@@ -112,6 +126,10 @@ struct WgradOperand {
       u32 parts[2] = {};
       // Pixels may come in any order, and this one keeps a load of float32 free of bank conflicts.
       if constexpr (Units::kIsTf32) k = k % 4 * 2 + k / 4;
+      if constexpr (Side::kInPairs) {
+        const void* pair = vector_address<Config::kType, 2>(address(line_of(line % 8), k), 0);
+        return u32(*static_cast<const u64*>(pair) >> line / 8 * 32);
+      }
 #pragma unroll
       for (int i = 0; i < Units::kPerWord; ++i)
         load_words<Config::kType, 1>(address(line, k + i), 0, parts + i);
@@ -155,6 +173,7 @@ struct HaloWgrad {
 
   static constexpr int kFragmentsM = Config::kFragmentsM, kFragmentsN = Config::kFragmentsN;
   static constexpr int kWarpsK = Config::kWarpsK, kStages = Config::kStages;
+  static constexpr u32 kDepth = kWarpsK * Units::kK;  // the pixels of one step
   static constexpr int kTeam = Config::kBundles * Config::kWarpsM * Config::kWarpsN;
   static constexpr int kSlicesM = Config::SourceSide::kSlices;
   static constexpr int kSlicesN = Config::TargetSide::kSlices;
@@ -197,24 +216,41 @@ struct HaloWgrad {
     }
   }
 
+  template <bool kIsRagged>
+  DEVICE void step(u32 stage, u32 tile, u32 number) {
+    const u32 first = number * kDepth + warp_k * Units::kK;
+    typename Units::B b[kFragmentsN];
+#pragma unroll
+    for (int n = 0; n < kFragmentsN; ++n) {
+      const u32 line = first_n + n * Units::kN;
+      b[n] = Target::template load<false, kIsRagged>(stage, tile, bundle, line, first);
+    }
+#pragma unroll
+    for (int m = 0; m < kFragmentsM; ++m) {
+      const u32 line = first_m + m * Units::kM;
+      const auto a = Source::template load<true, kIsRagged>(stage, tile, bundle, line, first);
+#pragma unroll
+      for (int n = 0; n < kFragmentsN; ++n) Units::multiply_add(sums[m][n], a, b[n]);
+    }
+  }
+
   DEVICE void multiply(u32 stage, u32 tile) {
-    constexpr int kSteps = ceil_div(Config::Pixels::kTotal, kWarpsK * Units::kK);
+    // In the tile's order, all pixels before `solid` exist, and none from `end` on.
+    u32 solid = 1, end = 1, inner = 1;
+    static_for<4>([&](auto from_last) {
+      constexpr int kAxis = 3 - decltype(from_last)::value;
+      constexpr u32 kCount = Config::Pixels::count(kAxis);
+      const u32 extent = tile_extent<Config, kAxis>(tile);
+      solid = solid == inner ? extent * inner : solid;
+      end += (extent - 1) * inner;
+      inner *= kCount;
+    });
     constexpr int kUnroll = Config::kUnroll;
 #pragma unroll kUnroll
-    for (int step = 0; step < kSteps; ++step) {
-      const u32 first = (step * kWarpsK + warp_k) * Units::kK;
-      typename Units::B b[kFragmentsN];
-#pragma unroll
-      for (int n = 0; n < kFragmentsN; ++n)
-        b[n] = Target::template load<false>(stage, tile, bundle, first_n + n * Units::kN, first);
-#pragma unroll
-      for (int m = 0; m < kFragmentsM; ++m) {
-        const auto a =
-            Source::template load<true>(stage, tile, bundle, first_m + m * Units::kM, first);
-#pragma unroll
-        for (int n = 0; n < kFragmentsN; ++n) Units::multiply_add(sums[m][n], a, b[n]);
-      }
-    }
+    for (u32 number = 0; number < solid / kDepth; ++number) step<false>(stage, tile, number);
+#pragma unroll 1
+    for (u32 number = solid / kDepth; number * kDepth < end; ++number)
+      step<true>(stage, tile, number);
   }
 
   // Leaves a row of fragments, added up over the warps that divide the pixels, in warp `owner`.
@@ -248,7 +284,7 @@ struct HaloWgrad {
     if (first_group >= Config::kGroups) return;
 #pragma unroll
     for (int i = 0; i < Units::C::kCount; i += kVector) {
-      const auto x = source.entry(first_line + Units::row(i));
+      const auto x = source.entry(first_line + Source::line_of(Units::row(i)));
       const Index start = Index(part) * Config::kWeightCount + Config::kFirstTap + x.index +
                           Index(first_group + x.group) * Config::kGroupStride;
 #pragma unroll

@@ -144,7 +144,7 @@ def _arrange(
 def slabs(
     conv: Conv, dtype: np.dtype, on_units: bool, budget: Budget, filter_size: tuple[int, ...]
 ) -> Iterator[Slab]:
-    """The largest that fit, for slices of dy of one or two widths. None has more taps than given."""
+    """The largest that fit within `filter_size`, for slices of dy of one or two widths."""
     groups = _bundle_groups(conv, dtype)
     c, k = groups * conv.group_in_channels, groups * conv.group_out_channels
     widest = min(_WIDEST_SLICE, FRAGMENT_N * 4 * budget.fragments)

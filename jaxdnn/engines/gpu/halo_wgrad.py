@@ -38,7 +38,13 @@ from jaxdnn.runtime.gpu_call import GpuCall
 
 _LANES = 32
 _MOST_PLANS = 12
-_BUDGETS_ON_UNITS = (Budget(1, 8, 36), Budget(1, 12, 24), Budget(2, 8, 14), Budget(3, 4, 20))
+_BUDGETS_ON_UNITS = (
+    Budget(1, 8, 36),
+    Budget(1, 12, 24),
+    Budget(2, 8, 14),
+    Budget(2, 4, 36),
+    Budget(3, 4, 20),
+)
 _BUDGETS_OF_FMA = (Budget(1, 8, 4), Budget(2, 4, 4))
 _MOST_ZERO_BYTES = 2048
 # The most steps in one running sum, whose errors a float32 result would show.
@@ -46,9 +52,11 @@ _LONGEST_SUM, _LONGEST_ROUNDED_SUM = 1024, 16384
 
 _MEMORY_EFFICIENCY = 0.96
 _CACHE_OVER_MEMORY = 1.8  # in bandwidth
+_SECTOR_BYTES = 32
 _MEMORY_LATENCY = 9e-7
 _SLOTS_PER_READ = 4  # instructions that a core issues during one pass over shared memory's banks
 _WARPS_FOR_HALF_SPEED = 2
+_ROW_PIXELS = 0.5  # what starting a row of a tile costs
 
 Sizes = tuple[int, ...]
 
@@ -84,6 +92,11 @@ class Block:
     @functools.cached_property
     def on_units(self) -> bool:
         return _on_units(self.problem, self.device)
+
+    @property
+    def in_pairs(self) -> bool:
+        """Whether a lane reads two channels of x at once."""
+        return self.on_units and self.problem.dtype == FLOAT32 and self.slab.source.width % 2 == 0
 
     @functools.cached_property
     def cuts(self) -> tuple[Cut, Cut]:
@@ -123,7 +136,7 @@ class Block:
         slab, warps = self.slab, -(-self.slab.warps * self.resident // 4) * 4
         allowed = min(MOST_REGISTERS, CORE_REGISTERS // (warps * _LANES) // 8 * 8)
         m, n = slab.fragments_m, slab.fragments_n
-        offsets = m * (1 if slab.source.in_chunks else 2)
+        offsets = m * (1 if slab.source.in_chunks or self.in_pairs else 2)
         fragments = 2 * n + 12 if self.on_units else 16 * n + 64
         prologues = [a.vectors * footprint(a.program, a.vector).held + 8 for a in self.accesses]
         bookkeeping = 24 if self.is_async else 36
@@ -151,18 +164,21 @@ class Block:
         if self.on_units:
             product = 2 * FRAGMENT_M * FRAGMENT_N * 16 / device.matrix_flops * slots
             by_elements = (4 * m * (not slab.source.in_chunks), 2 * n * (not slab.target.in_chunks))
-            step = m * n + 2 * (m + n) + 3 * sum(by_elements) + 20
+            step = m * n + 2 * m + n + 2.5 * sum(by_elements) + 14
         else:
             product, step = (
                 0,
                 (m * n * 4 + reads // 8) * self.depth // slab.warps_k + 2 * reads + 80,
             )
         moves, cache = [], []
-        for access, units in zip(self.accesses, self.units, strict=True):
+        totals = (self.problem.conv.in_channels, self.problem.conv.out_channels)
+        for access, units, channels in zip(self.accesses, self.units, totals, strict=True):
             needs = footprint(access.program, access.vector)
             each = 4 if access.is_async else needs.instructions + 4
             moves.append(units * (access.vectors * each + 6) / _LANES)
             loaded = units * access.vectors * needs.loaded_bytes
+            if units * access.unit < channels and not access.planar:
+                loaded += _SECTOR_BYTES * (1 + (loaded % _SECTOR_BYTES > 0))
             cache.append(loaded * slots / (_CACHE_OVER_MEMORY * device.bandwidth))
         writes = [nbytes / 128 * _SLOTS_PER_READ for nbytes in self.pixel_bytes]
         return (
@@ -195,9 +211,9 @@ class Block:
             limits.append([each / registers for each in self.pixel_registers])
         workers = max(1, self.device.cores * self.resident // self.slab.copies(self.problem.conv))
         widths = {-(-width // pieces) for pieces in (1, 2, 3, 4)}
-        widths.update(each for each in (4, 16, 32, 64, 128, 256, 512) if each < width)
+        widths.update(each for each in (4, 8, 16, 32, 64, 128, 256, 512) if each < width)
         scores = {}
-        for z in {even_share(depth, most) for most in (1, 2, 4)}:
+        for z in {even_share(depth, most) for most in (1, 2, 4, 6)}:
             for x in widths:
                 row, halo_row = z * x, ((z - 1) * step_z + span_z) * ((x - 1) * step_x + span_x)
                 most = min(
@@ -216,7 +232,7 @@ class Block:
                 count = -(-batch // n) * -(-depth // z) * -(-height // y) * -(-width // x)
                 turns = -(-count // workers) + 0.5
                 slots = self.tile_slots(n * y * row, n * halo_pixels)
-                scores[n, z, y, x] = turns * slots * (1 if x % 16 == 0 or x == width else 1.02)
+                scores[n, z, y, x] = turns * slots * (1 + _ROW_PIXELS / x + 0.02 * (x % 16 > 0))
         return sorted(scores, key=scores.__getitem__)
 
 
@@ -352,6 +368,7 @@ class HaloWgradPlan(GpuPlan[ConvProblem]):
             "kWidth": cut.width,
             "kSlices": cut.slices,
             "kInChunks": cut.in_chunks,
+            "kInPairs": which == 0 and block.in_pairs,
             "kSpareLines": lines > math.prod(taps) * cut.width,
         }
 
