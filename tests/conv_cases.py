@@ -1,6 +1,7 @@
 """The convolutions that every solver is tested on."""
 
 import dataclasses
+import functools
 import math
 import random
 from typing import NamedTuple
@@ -115,6 +116,7 @@ NAN_CASES = [
     Case("wide_groups", layer(2, (9, 10), 96, 96, 3, pad=1, groups=2), BF16),
     Case("skipping", layer(2, (9, 10), 16, 16, 2, 3), BF16),
     Case("11x11", layer(2, (27, 24), 3, 8, 11, 4, 2), BF16),
+    Case("patches", layer(2, (13, 9), 3, 16, 4, 4), BF16),
 ]
 
 # One running float32 sum would miss the bound in at least one role of each.
@@ -126,6 +128,7 @@ LONG_SUMS = [
     Case("pixels_3x3", layer(8, (160, 160), 16, 16, 3)),
     Case("pixels_bf16", layer(4, (160, 160), 8, 8, 1), BF16, F32),
     Case("11x11", layer(1, (15, 15), 400, 4, 11, 4)),
+    Case("patches", layer(4, (200, 200), 1, 4, 2, 2)),
 ]
 
 _TYPES = [
@@ -189,12 +192,15 @@ def random_case(seed):
     return Case(f"{kind}{seed}", random_conv(rng, kind), *rng.choice(_TYPES))
 
 
-def random_11x11(seed):
+def random_stem(taps, stride, seed):
+    """Filters that chance would seldom give, and that have solvers of their own."""
     rng = random.Random(seed)
     size = (rng.randint(15, 40), rng.randint(15, 40))
     c, k, pad = rng.randint(1, 9), rng.randint(4, 20), rng.randint(0, 5)
-    conv = layer(2, size, c, k, 11, 4, pad, 1, lambda rank: random_layout(rng, rank), flip=seed > 1)
-    return Case(f"11x11_{seed}", conv, *rng.choice(_TYPES))
+    layout = functools.partial(random_layout, rng)
+    conv = layer(2, size, c, k, taps, stride, pad, layout=layout, flip=seed > 0)
+    return Case(f"stem{taps}_{seed}", conv, *rng.choice(_TYPES))
 
 
-RANDOM_CASES = [*map(random_case, range(400)), *map(random_11x11, range(3))]
+RANDOM_CASES = [random_case(seed) for seed in range(400)]
+RANDOM_CASES += [random_stem(*shape, seed) for shape in ((11, 4), (6, 6)) for seed in range(2)]

@@ -10,6 +10,7 @@ from jaxdnn.engines.gpu.direct import PortableDirect
 from jaxdnn.engines.gpu.gemm import PortableGemm
 from jaxdnn.engines.gpu.halo_solver import Direct11x11, PortableHalo
 from jaxdnn.engines.gpu.map import PortableMap
+from jaxdnn.engines.gpu.patches import Patches
 from jaxdnn.engines.gpu.pool import PortablePool
 from jaxdnn.engines.gpu.sm90.solver import WgmmaSolver
 from jaxdnn.engines.solver import Solver
@@ -24,6 +25,7 @@ SOLVERS: tuple[Solver[Any], ...] = (
     Direct11x11(),
     PortableDirect(),
     PortableGemm(),
+    Patches(WgmmaSolver(), PortableGemm()),
     PortableMap(),
     PortablePool(),
 )
