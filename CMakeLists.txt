@@ -20,7 +20,7 @@ find_package(nanobind CONFIG REQUIRED PATHS "${NANOBIND_FOLDER}/cmake" NO_DEFAUL
 
 # A top-level module, so that a checkout's `jaxdnn/` finds it wherever it was installed.
 nanobind_add_module(_jaxdnn NOMINSIZE
-  ffi/module.cc ffi/cpu_handler.cc ffi/cuda_driver.cc ffi/gpu_handler.cc)
+  ffi/module.cc ffi/cpu_handler.cc ffi/cuda_driver.cc ffi/hip_driver.cc ffi/gpu_handler.cc)
 target_include_directories(_jaxdnn PRIVATE "${PROJECT_SOURCE_DIR}")
 target_include_directories(_jaxdnn SYSTEM PRIVATE "${JAXLIB_FOLDER}/include")
 target_link_libraries(_jaxdnn PRIVATE ${CMAKE_DL_LIBS})

@@ -1,52 +1,92 @@
-#include "ffi/cuda_driver.h"
+#include <type_traits>
 
-#include <dlfcn.h>
-
-#include <stdexcept>
+#include "ffi/gpu_api.h"
 
 namespace jaxdnn {
 namespace {
 
-template <class Function>
-void find(void* library, const char* name, Function*& function) {
-  function = reinterpret_cast<Function*>(dlsym(library, name));
-  if (!function) {
-    throw std::runtime_error(std::string("the NVIDIA driver lacks ") + name +
-                             ": install one for CUDA 12 or later");
-  }
-}
+constexpr char kCure[] = "install an NVIDIA driver for CUDA 12 or later";
 
-CudaDriver open_driver() {
-  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (!library)
-    throw std::runtime_error(std::string("cannot open the NVIDIA driver: ") + dlerror());
-  CudaDriver driver;
-  find(library, "cuGetErrorString", driver.get_error_string);
-  find(library, "cuCtxGetDevice", driver.get_current_device);
-  find(library, "cuLibraryLoadData", driver.load_library);
-  find(library, "cuLibraryUnload", driver.unload_library);
-  find(library, "cuLibraryGetKernel", driver.get_kernel);
-  find(library, "cuKernelSetAttribute", driver.set_kernel_attribute);
-  find(library, "cuLaunchKernel", driver.launch_kernel);
-  find(library, "cuTensorMapEncodeTiled", driver.encode_tiled);
-  find(library, "cuTensorMapEncodeIm2col", driver.encode_im2col);
-  return driver;
-}
+class CudaDriver final : public GpuDriver {
+ public:
+  CudaDriver() {
+    void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (!library) throw std::runtime_error(std::string(dlerror()) + ": " + kCure);
+#define FIND(name, type) find_function(library, #name, name, kCure);
+    JAXDNN_CUDA_FUNCTIONS(FIND)
+  }
+
+  bool modules_serve_all_devices() const override { return true; }
+
+  int current_device(const std::string& subject) const override {
+    int device;
+    check(cuCtxGetDevice(&device), "find the device of", subject);
+    return device;
+  }
+
+  void* load(const void* binary, const std::string& subject) const override {
+    void* module;
+    check(cuLibraryLoadData(&module, binary, nullptr, nullptr, 0, nullptr, nullptr, 0), "load",
+          subject);
+    return module;
+  }
+
+  void unload(void* module) const override { cuLibraryUnload(module); }
+
+  void* find_kernel(void* module, const std::string& name) const override {
+    void* kernel;
+    check(cuLibraryGetKernel(&kernel, module, name.c_str()), "find", name);
+    return kernel;
+  }
+
+  void reserve_shared_memory(void* kernel, const LaunchPlan& plan, int device) const override {
+    check(cuKernelSetAttribute(kMaxDynamicSharedBytes, plan.shared_bytes, kernel, device),
+          "reserve shared memory for", plan.name);
+  }
+
+  void launch(void* kernel, const LaunchPlan& plan, void* stream,
+              void** parameters) const override {
+    check(cuLaunchKernel(kernel, plan.blocks, 1, 1, plan.threads, 1, 1, plan.shared_bytes, stream,
+                         parameters, nullptr),
+          "launch", plan.name);
+  }
+
+  TensorMap encode(const TensorMapPlan& plan, void* address,
+                   const std::string& subject) const override {
+    TensorMap map;
+    const uint32_t rank = plan.dims.size();
+    const int status =
+        plan.lower_corner.empty()
+            ? cuTensorMapEncodeTiled(&map, plan.data_type, rank, address, plan.dims.data(),
+                                     plan.byte_strides.data(), plan.box.data(), plan.steps.data(),
+                                     kNoInterleave, kSwizzle128Bytes, kPromoteTo128Bytes,
+                                     kFillWithZeros)
+            : cuTensorMapEncodeIm2col(&map, plan.data_type, rank, address, plan.dims.data(),
+                                      plan.byte_strides.data(), plan.lower_corner.data(),
+                                      plan.upper_corner.data(), plan.box.at(0), plan.box.at(1),
+                                      plan.steps.data(), kNoInterleave, kSwizzle128Bytes,
+                                      kPromoteTo128Bytes, kFillWithZeros);
+    check(status, "describe a tensor for", subject);
+    return map;
+  }
+
+ private:
+  void check(int status, const char* action, const std::string& subject) const {
+    if (status == 0) return;
+    const char* text = nullptr;
+    cuGetErrorString(status, &text);
+    throw driver_error(action, subject, text, "CUDA", status);
+  }
+
+#define DECLARE(name, type) std::add_pointer_t<type> name;
+  JAXDNN_CUDA_FUNCTIONS(DECLARE)
+};
 
 }  // namespace
 
-const CudaDriver& CudaDriver::get() {
-  static const CudaDriver driver = open_driver();
+const GpuDriver& cuda_driver() {
+  static const CudaDriver driver;
   return driver;
-}
-
-void CudaDriver::check(int result, const char* action, const std::string& subject) const {
-  if (result == 0) return;
-  const char* text = nullptr;
-  get_error_string(result, &text);
-  throw std::runtime_error(std::string("cannot ") + action + " " + subject + ": " +
-                           (text ? text : "unknown error") + " (CUDA error " +
-                           std::to_string(result) + ")");
 }
 
 }  // namespace jaxdnn

@@ -1,6 +1,6 @@
 #include "ffi/gpu_handler.h"
 
-#include <algorithm>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <sstream>
@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "ffi/cuda_driver.h"
+#include "ffi/gpu_driver.h"
 
 namespace jaxdnn {
 namespace {
@@ -42,25 +42,11 @@ struct BufferPlan {
   size_t bytes;
 };
 
-struct TensorMapPlan {
-  size_t buffer;
-  int data_type;
-  std::vector<uint64_t> dims, byte_strides;
-  std::vector<uint32_t> box, steps;
-  std::vector<int> lower_corner, upper_corner;
-};
-
-struct LaunchPlan {
-  std::string name;
-  unsigned blocks, threads, shared_bytes;
-  void* kernel = nullptr;
-};
-
 class GpuCall {
  public:
-  static ffi::TypeId id;
-
-  GpuCall(std::string_view binary, std::string_view kernels, PlanReader plan) : binary_(binary) {
+  GpuCall(const GpuDriver& driver, std::string_view binary, std::string_view kernels,
+          PlanReader plan)
+      : driver_(driver), binary_(binary) {
     for (int64_t left = plan.next(); left > 0; --left) {
       buffers_.push_back({plan.next() != 0, static_cast<size_t>(plan.next())});
     }
@@ -78,52 +64,52 @@ class GpuCall {
   }
 
   ~GpuCall() {
-    if (library_) CudaDriver::get().unload_library(library_);
+    for (void* module : modules_) driver_.unload(module);
   }
 
-  void load() {
-    const CudaDriver& driver = CudaDriver::get();
-    driver.check(
-        driver.load_library(&library_, binary_.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
-        "load", name());
-    for (LaunchPlan& launch : launches_) {
-      driver.check(driver.get_kernel(&launch.kernel, library_, launch.name.c_str()), "find",
-                   launch.name);
-    }
+  // No device is known to be current yet.
+  void load_if_shared() {
+    if (driver_.modules_serve_all_devices()) shared_kernels_ = load();
   }
 
   void run(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results) {
-    const CudaDriver& driver = CudaDriver::get();
-    prepare_device(driver);
+    const Kernels& kernels = kernels_of_current_device();
     std::vector<void*> addresses = checked_addresses(operands, results);
     std::vector<TensorMap> maps;
     for (const TensorMapPlan& plan : tensor_maps_) {
-      maps.push_back(encode(driver, plan, addresses.at(plan.buffer)));
+      maps.push_back(driver_.encode(plan, addresses.at(plan.buffer), name()));
     }
     void* parameters[] = {addresses.data(), maps.data()};
-    for (const LaunchPlan& launch : launches_) {
-      driver.check(driver.launch_kernel(launch.kernel, launch.blocks, 1, 1, launch.threads, 1, 1,
-                                        launch.shared_bytes, stream, parameters, nullptr),
-                   "launch", launch.name);
+    for (size_t i = 0; i < launches_.size(); ++i) {
+      driver_.launch(kernels[i], launches_[i], stream, parameters);
     }
   }
 
  private:
+  using Kernels = std::vector<void*>;  // one for each launch
+
   const std::string& name() const { return launches_.front().name; }
 
-  // One executable may run on several devices, and each keeps its own limit on shared memory.
-  void prepare_device(const CudaDriver& driver) {
-    int device;
-    driver.check(driver.get_current_device(&device), "find the device of", name());
-    const std::lock_guard lock(mutex_);
-    if (std::count(prepared_devices_.begin(), prepared_devices_.end(), device)) return;
+  Kernels load() {
+    modules_.push_back(driver_.load(binary_.data(), name()));
+    Kernels kernels;
     for (const LaunchPlan& launch : launches_) {
-      if (launch.shared_bytes == 0) continue;
-      driver.check(driver.set_kernel_attribute(CudaDriver::kMaxDynamicSharedBytes,
-                                               launch.shared_bytes, launch.kernel, device),
-                   "reserve shared memory for", launch.name);
+      kernels.push_back(driver_.find_kernel(modules_.back(), launch.name));
     }
-    prepared_devices_.push_back(device);
+    return kernels;
+  }
+
+  // One executable may run on several devices, and each keeps its own limit on shared memory.
+  const Kernels& kernels_of_current_device() {
+    const int device = driver_.current_device(name());
+    const std::lock_guard lock(mutex_);
+    if (const auto found = by_device_.find(device); found != by_device_.end()) return found->second;
+    Kernels kernels = shared_kernels_.empty() ? load() : shared_kernels_;
+    for (size_t i = 0; i < launches_.size(); ++i) {
+      if (launches_[i].shared_bytes == 0) continue;
+      driver_.reserve_shared_memory(kernels[i], launches_[i], device);
+    }
+    return by_device_[device] = std::move(kernels);
   }
 
   std::vector<void*> checked_addresses(ffi::RemainingArgs operands,
@@ -147,80 +133,88 @@ class GpuCall {
     return addresses;
   }
 
-  TensorMap encode(const CudaDriver& driver, const TensorMapPlan& plan, void* address) const {
-    TensorMap map;
-    const uint32_t rank = plan.dims.size();
-    const int result =
-        plan.lower_corner.empty()
-            ? driver.encode_tiled(&map, plan.data_type, rank, address, plan.dims.data(),
-                                  plan.byte_strides.data(), plan.box.data(), plan.steps.data(),
-                                  CudaDriver::kNoInterleave, CudaDriver::kSwizzle128Bytes,
-                                  CudaDriver::kPromoteTo128Bytes, CudaDriver::kFillWithZeros)
-            : driver.encode_im2col(&map, plan.data_type, rank, address, plan.dims.data(),
-                                   plan.byte_strides.data(), plan.lower_corner.data(),
-                                   plan.upper_corner.data(), plan.box.at(0), plan.box.at(1),
-                                   plan.steps.data(), CudaDriver::kNoInterleave,
-                                   CudaDriver::kSwizzle128Bytes, CudaDriver::kPromoteTo128Bytes,
-                                   CudaDriver::kFillWithZeros);
-    driver.check(result, "describe a tensor for", name());
-    return map;
-  }
-
+  const GpuDriver& driver_;
   const std::string binary_;  // the driver may read it lazily
   std::vector<BufferPlan> buffers_;
   std::vector<TensorMapPlan> tensor_maps_;
   std::vector<LaunchPlan> launches_;
-  void* library_ = nullptr;
+  Kernels shared_kernels_;
   std::mutex mutex_;
-  std::vector<int> prepared_devices_;
+  std::vector<void*> modules_;
+  std::map<int, Kernels> by_device_;
 };
-
-ffi::TypeId GpuCall::id = {};
 
 ffi::Error internal_error(const std::exception& error) {
   return ffi::Error::Internal(std::string("jaxdnn: ") + error.what());
 }
 
-ffi::ErrorOr<std::unique_ptr<GpuCall>> instantiate(std::string_view binary,
-                                                   std::string_view kernels,
-                                                   ffi::Span<const int64_t> plan) try {
-  auto call = std::make_unique<GpuCall>(binary, kernels, PlanReader(plan));
-  call->load();
-  return call;
-} catch (const std::exception& error) {
-  return ffi::Unexpected(internal_error(error));
+// A type for each vendor, since each of JAX's plugins gives out its own ids.
+template <const GpuDriver& driver()>
+struct VendorCall : GpuCall {
+  using GpuCall::GpuCall;
+  static inline ffi::TypeId id = {};
+
+  static ffi::ErrorOr<std::unique_ptr<VendorCall>> instantiate(std::string_view binary,
+                                                               std::string_view kernels,
+                                                               ffi::Span<const int64_t> plan) try {
+    auto call = std::make_unique<VendorCall>(driver(), binary, kernels, PlanReader(plan));
+    call->load_if_shared();
+    return call;
+  } catch (const std::exception& error) {
+    return ffi::Unexpected(internal_error(error));
+  }
+
+  static ffi::Error execute(void* stream, VendorCall* call, ffi::RemainingArgs operands,
+                            ffi::RemainingRets results, ffi::Dictionary) try {
+    call->run(stream, operands, results);
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return internal_error(error);
+  }
+};
+
+using CudaCall = VendorCall<cuda_driver>;
+using HipCall = VendorCall<hip_driver>;
+
+auto bind_instantiate() {
+  return ffi::Ffi::BindInstantiate()
+      .Attr<std::string_view>("binary")
+      .Attr<std::string_view>("kernels")
+      .Attr<ffi::Span<const int64_t>>("plan");
 }
 
-ffi::Error execute(void* stream, GpuCall* call, ffi::RemainingArgs operands,
-                   ffi::RemainingRets results, ffi::Dictionary) try {
-  call->run(stream, operands, results);
-  return ffi::Error::Success();
-} catch (const std::exception& error) {
-  return internal_error(error);
+template <class Call>
+auto bind_execute() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::PlatformStream<void*>>()
+      .Ctx<ffi::State<Call>>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attrs();
+}
+
+template <class Call>
+GpuHandler handler_of(XLA_FFI_Handler* instantiate, XLA_FFI_Handler* execute) {
+  static constexpr ffi::TypeInfo kInfo = ffi::MakeTypeInfo<Call>();
+  return {&Call::id, &kInfo, instantiate, execute};
 }
 
 }  // namespace
 
-ffi::TypeId* gpu_state_id() { return &GpuCall::id; }
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdnn_cuda_instantiate, CudaCall::instantiate, bind_instantiate());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdnn_cuda_execute, CudaCall::execute, bind_execute<CudaCall>(),
+                              {ffi::Traits::kCmdBufferCompatible});
 
-const ffi::TypeInfo* gpu_state_info() {
-  static constexpr ffi::TypeInfo kInfo = ffi::MakeTypeInfo<GpuCall>();
-  return &kInfo;
+// Not for command buffers: a device's first run loads a module, which a capture might refuse.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdnn_rocm_instantiate, HipCall::instantiate, bind_instantiate());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdnn_rocm_execute, HipCall::execute, bind_execute<HipCall>());
+
+GpuHandler cuda_handler() {
+  return handler_of<CudaCall>(jaxdnn_cuda_instantiate, jaxdnn_cuda_execute);
 }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdnn_gpu_instantiate, instantiate,
-                              ffi::Ffi::BindInstantiate()
-                                  .Attr<std::string_view>("binary")
-                                  .Attr<std::string_view>("kernels")
-                                  .Attr<ffi::Span<const int64_t>>("plan"));
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdnn_gpu_execute, execute,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::PlatformStream<void*>>()
-                                  .Ctx<ffi::State<GpuCall>>()
-                                  .RemainingArgs()
-                                  .RemainingRets()
-                                  .Attrs(),
-                              {ffi::Traits::kCmdBufferCompatible});
+GpuHandler rocm_handler() {
+  return handler_of<HipCall>(jaxdnn_rocm_instantiate, jaxdnn_rocm_execute);
+}
 
 }  // namespace jaxdnn

@@ -6,10 +6,13 @@
 
 namespace jaxdnn {
 
-xla::ffi::TypeId* gpu_state_id();
-const xla::ffi::TypeInfo* gpu_state_info();
+struct GpuHandler {
+  xla::ffi::TypeId* state_id;
+  const xla::ffi::TypeInfo* state_info;
+  XLA_FFI_Handler *instantiate, *execute;
+};
 
-XLA_FFI_DECLARE_HANDLER_SYMBOL(jaxdnn_gpu_instantiate);
-XLA_FFI_DECLARE_HANDLER_SYMBOL(jaxdnn_gpu_execute);
+GpuHandler cuda_handler();
+GpuHandler rocm_handler();
 
 }  // namespace jaxdnn

@@ -12,6 +12,16 @@ nb::capsule handler(XLA_FFI_Handler* function) {
   return nb::capsule(reinterpret_cast<void*>(function));
 }
 
+// The arguments of register_ffi_type and of register_ffi_target.
+nb::tuple registration(const jaxdnn::GpuHandler& gpu) {
+  nb::dict type, stages;
+  type["type_id"] = nb::capsule(gpu.state_id);
+  type["type_info"] = nb::capsule(gpu.state_info);
+  stages["instantiate"] = handler(gpu.instantiate);
+  stages["execute"] = handler(gpu.execute);
+  return nb::make_tuple(type, stages);
+}
+
 }  // namespace
 
 NB_MODULE(_jaxdnn, module) {
@@ -23,16 +33,10 @@ NB_MODULE(_jaxdnn, module) {
     }
     return sets;
   });
-  module.def("gpu_state_type", [] {
-    nb::dict type;
-    type["type_id"] = nb::capsule(jaxdnn::gpu_state_id());
-    type["type_info"] = nb::capsule(jaxdnn::gpu_state_info());
-    return type;
-  });
-  module.def("gpu_handlers", [] {
-    nb::dict stages;
-    stages["instantiate"] = handler(jaxdnn::jaxdnn_gpu_instantiate);
-    stages["execute"] = handler(jaxdnn::jaxdnn_gpu_execute);
-    return stages;
+  module.def("gpu_platforms", [] {
+    nb::dict platforms;
+    platforms["CUDA"] = registration(jaxdnn::cuda_handler());
+    platforms["ROCM"] = registration(jaxdnn::rocm_handler());
+    return platforms;
   });
 }

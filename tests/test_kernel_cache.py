@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from jaxdnn.runtime import compiler, disk_cache, nvrtc
+from jaxdnn.runtime import compiler, disk_cache, hiprtc
 
 SOURCE = 'extern "C" __global__ void fill(float* out) { *out = 1; }'
 
@@ -19,7 +19,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def compiles():
-    with mock.patch.object(nvrtc, "compile_apart", wraps=nvrtc.compile_apart) as spy:
+    with mock.patch.object(compiler, "compile_apart", wraps=compiler.compile_apart) as spy:
         yield spy
 
 
@@ -39,7 +39,7 @@ def test_source_arch_and_toolchain_are_all_in_the_key(compiles):
     binary_in_a_new_process()
     binary_in_a_new_process(SOURCE.replace("1", "2"))
     binary_in_a_new_process(arch="sm_90")
-    with mock.patch.object(compiler, "_toolchain_digest", lambda: "another"):
+    with mock.patch.object(compiler, "_toolchain_digest", lambda tool: "another"):
         binary_in_a_new_process()
     assert compiles.call_count == 4
 
@@ -92,6 +92,56 @@ def test_the_default_folder(tmp_path, monkeypatch):
 
 
 def test_a_failed_compile_shows_the_log_and_stores_nothing(folder):
-    with pytest.raises(nvrtc.CompileError, match=r'"missing" is undefined'):
+    with pytest.raises(compiler.CompileError, match=r'"missing" is undefined'):
         binary_in_a_new_process(SOURCE.replace("1", "missing"))
     assert not folder.exists()
+
+
+def test_the_files_used_longest_ago_make_room(folder, monkeypatch):
+    monkeypatch.setenv("JAXDNN_CACHE_MEGABYTES", "1")
+    keys, data = [f"{number:064x}" for number in range(5)], bytes(300_000)
+    for age, key in enumerate(keys[:3]):
+        disk_cache.write(key, data)
+        os.utime(folder / "kernels" / key, (age + 1, age + 1))
+    for stray in (f"{keys[0]}.killed", "notes.txt"):
+        (folder / "kernels" / stray).write_bytes(data)
+        os.utime(folder / "kernels" / stray, (0, 0))
+    assert disk_cache.read(keys[0]) == data
+    for key in keys[3:]:
+        disk_cache.write(key, data)
+    assert sorted(os.listdir(folder / "kernels")) == [keys[0], keys[3], keys[4], "notes.txt"]
+
+
+def test_the_cache_is_private(folder):
+    disk_cache.write("key", b"data")
+    path = folder / "kernels" / "key"
+    assert [each.stat().st_mode & 0o077 for each in (folder, path.parent, path)] == [0, 0, 0]
+    with mock.patch.object(os, "geteuid", lambda: path.stat().st_uid + 1):
+        assert disk_cache.read("key") is None
+    path.chmod(0o666)
+    assert disk_cache.read("key") is None
+
+
+def test_a_full_disk_leaves_no_draft(folder):
+    with mock.patch.object(os, "replace", side_effect=OSError("No space left on device")):
+        disk_cache.write("key", b"data")
+    assert os.listdir(folder / "kernels") == []
+
+
+@pytest.mark.parametrize("files", [[], ["libhiprtc.so.5"]], ids=["missing", "old"])
+def test_without_hiprtc_the_message_gives_the_cure(tmp_path, monkeypatch, files):
+    (tmp_path / "lib").mkdir()
+    for name in files:
+        (tmp_path / "lib" / name).touch()
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    with pytest.raises(RuntimeError, match=r"hipRTC 6 or later.* set ROCM_PATH"):
+        compiler.compile_apart(SOURCE, "gfx942")
+
+
+def test_hiprtc_is_found_in_a_wheel(tmp_path, monkeypatch):
+    library = tmp_path / "_rocm_sdk_core" / "lib" / "libhiprtc.so.7"
+    library.parent.mkdir(parents=True)
+    library.touch()
+    monkeypatch.delenv("ROCM_PATH", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert hiprtc.library_path() == library.resolve()

@@ -95,10 +95,11 @@ def local_device(platform: str) -> Device:
     """This process's device on a platform. Its GPUs are taken to be all of one model."""
     if platform == "cpu":
         return CPU
-    if platform != "cuda":
+    if platform not in ("cuda", "rocm"):
         return Device(platform, platform)
     card = jax.local_devices(backend=platform)[0]
-    typical = device_named("sm_" + card.compute_capability.replace(".", ""))
+    name = card.compute_capability  # such as "9.0", or "gfx942"
+    typical = device_named("sm_" + name.replace(".", "") if platform == "cuda" else name)
     return dataclasses.replace(typical, cores=card.core_count)
 
 

@@ -4,17 +4,41 @@ import collections
 import functools
 import hashlib
 import os
+import pickle
+import subprocess
+import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
 
-from jaxdnn.runtime import disk_cache, nvrtc
+from jaxdnn.runtime import disk_cache, hiprtc, nvrtc
 
 KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
 _JOBS_KEPT = 2048
 
 _jobs: collections.OrderedDict[tuple[str, str], Future[bytes]] = collections.OrderedDict()
 _jobs_lock = threading.Lock()
+
+
+class CompileError(RuntimeError):
+    """A kernel did not compile: a bug in jaxdnn, unless the compiler does not know the GPU."""
+
+
+class Resources(NamedTuple):
+    registers: int  # of each thread
+    static_shared_bytes: int
+    spilled_bytes: int  # with any stack
+
+
+class Compiled(NamedTuple):
+    binary: bytes
+    kernels: dict[str, Resources]
+
+
+def toolchain(arch: str) -> ModuleType:
+    return hiprtc if arch.startswith("gfx") else nvrtc
 
 
 @functools.cache
@@ -24,8 +48,8 @@ def headers() -> dict[str, str]:
 
 
 @functools.cache
-def _toolchain_digest() -> str:
-    return hashlib.sha256(repr((headers(), nvrtc.OPTIONS, nvrtc.version())).encode()).hexdigest()
+def _toolchain_digest(tool: ModuleType) -> str:
+    return hashlib.sha256(repr((headers(), tool.OPTIONS, tool.version())).encode()).hexdigest()
 
 
 @functools.cache
@@ -33,11 +57,33 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(32, os.cpu_count() or 1), "jaxdnn-compile")
 
 
+def compile_apart(source: str, arch: str) -> Compiled:
+    """Compiles in another process: within one, NVRTC's locks let only about four threads work."""
+    tool = toolchain(arch)
+    name = f"{tool.NAME} {tool.version()}"
+    child = subprocess.run(
+        [sys.executable, "-P", str(tool.__file__)],
+        input=pickle.dumps((source, headers(), arch)),
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        capture_output=True,
+        # Its own session, so that interrupting a notebook's cell does not fail a shared job.
+        start_new_session=True,
+    )
+    if child.returncode != 0:
+        raise CompileError(
+            f"{name} {'crashed' if child.returncode < 0 else 'failed'} on a kernel for {arch}. "
+            "It may be too old or too new for that GPU.\n" + child.stderr.decode(errors="replace")
+        )
+    binary, log = pickle.loads(child.stdout)
+    return Compiled(binary, {k: Resources(*each) for k, each in tool.resources(log).items()})
+
+
 def _read_or_compile(source: str, arch: str) -> bytes:
-    key = hashlib.sha256(repr((source, arch, _toolchain_digest())).encode()).hexdigest()
+    digest = _toolchain_digest(toolchain(arch))
+    key = hashlib.sha256(repr((source, arch, digest)).encode()).hexdigest()
     compiled = disk_cache.read(key)
     if compiled is None:
-        compiled = nvrtc.compile_apart(source, headers(), arch)
+        compiled = compile_apart(source, arch).binary
         disk_cache.write(key, compiled)
     return compiled
 

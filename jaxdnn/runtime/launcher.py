@@ -12,8 +12,9 @@ from jaxdnn.runtime.gpu_call import Access, GpuCall
 TARGET = "jaxdnn_gpu"
 
 # At import, so that exported programs and those from JAX's compilation cache find their handler.
-jax.ffi.register_ffi_type("jaxdnn_gpu_call", _jaxdnn.gpu_state_type(), platform="CUDA")
-jax.ffi.register_ffi_target(TARGET, _jaxdnn.gpu_handlers(), platform="CUDA")
+for _platform, (_state, _stages) in _jaxdnn.gpu_platforms().items():
+    jax.ffi.register_ffi_type("jaxdnn_gpu_call", _state, platform=_platform)
+    jax.ffi.register_ffi_target(TARGET, _stages, platform=_platform)
 
 
 def _encode_plan(call: GpuCall) -> np.ndarray:

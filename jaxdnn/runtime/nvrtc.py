@@ -4,18 +4,14 @@ This file is also the program of a compiling process, so it imports neither jaxd
 """
 
 import functools
-import os
 import pickle
-import subprocess
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+NAME = "NVRTC"
 OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=--verbose")
-
-
-class CompileError(RuntimeError):
-    """A kernel did not compile, which is a bug in jaxdnn."""
 
 
 class Compiled(NamedTuple):
@@ -40,7 +36,7 @@ def _library() -> Any:
 def _call(name: str, *arguments: object) -> Any:
     status, *results = getattr(_library(), name)(*arguments)
     if status != 0:
-        raise CompileError(f"{name} failed: {status!r}")
+        raise RuntimeError(f"{name} failed: {status!r}")
     return results[0] if len(results) == 1 else results
 
 
@@ -54,6 +50,20 @@ def version() -> str:
     return ".".join(map(str, _call("nvrtcVersion")))
 
 
+def resources(log: str) -> dict[str, tuple[int, int, int]]:
+    """Each kernel's registers, bytes of static shared memory, and bytes of spills and stack."""
+
+    def most(pattern: str, section: str) -> int:
+        return max(map(int, re.findall(rf"(\d+) {pattern}", section)), default=0)
+
+    patterns = ("registers", "bytes smem", "bytes (?:stack frame|spill)")
+    found = {}
+    for section in log.split("Compiling entry function '")[1:]:
+        registers, shared, spilled = (most(pattern, section) for pattern in patterns)
+        found[section.partition("'")[0]] = (registers, shared, spilled)
+    return found
+
+
 def compile_cubin(source: str, headers: Mapping[str, str], arch: str) -> Compiled:
     texts = [text.encode() for text in headers.values()]
     names = [name.encode() for name in headers]
@@ -65,26 +75,11 @@ def compile_cubin(source: str, headers: Mapping[str, str], arch: str) -> Compile
         (status,) = _library().nvrtcCompileProgram(program, len(options), options)
         log = _read(program, "ProgramLog").decode(errors="replace").rstrip("\0")
         if status != 0:
-            raise CompileError(f"NVRTC {version()} could not compile for {arch}:\n{log}\n{source}")
+            raise RuntimeError(f"{log}\n{source}")
         return Compiled(_read(program, "CUBIN"), log)
     finally:
         _call("nvrtcDestroyProgram", program)
 
 
-def compile_apart(source: str, headers: Mapping[str, str], arch: str) -> bytes:
-    """Compiles in another process: within one, NVRTC's locks let only about four threads work."""
-    child = subprocess.run(
-        [sys.executable, "-P", __file__],
-        input=pickle.dumps((source, headers, arch)),
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-        capture_output=True,
-        # Its own session, so that interrupting a notebook's cell does not fail a shared job.
-        start_new_session=True,
-    )
-    if child.returncode != 0:
-        raise CompileError(child.stderr.decode(errors="replace"))
-    return child.stdout
-
-
 if __name__ == "__main__":
-    sys.stdout.buffer.write(compile_cubin(*pickle.load(sys.stdin.buffer)).binary)
+    pickle.dump(tuple(compile_cubin(*pickle.load(sys.stdin.buffer))), sys.stdout.buffer)
