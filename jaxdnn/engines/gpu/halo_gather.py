@@ -32,7 +32,7 @@ _BATCH_REGISTERS = 40  # for loads in flight
 _MOST_AHEAD_REGISTERS = 112
 _UNROLLED_PRODUCTS = 160
 _MOST_PRODUCTS = 640  # in one step, which is always unrolled
-_MOST_PASSES = 96
+_MOST_PASSES = 160
 _LONGEST_SUM = 2**16
 _MOST_PLANS = 12
 
@@ -367,11 +367,11 @@ class HaloPlan(GpuPlan[ConvProblem]):
         return constants
 
 
-def _tilings(problem: ConvProblem, setting: Setting) -> Iterator[Tiling]:
+def _tilings(problem: ConvProblem, setting: Setting, shared_bytes: int) -> Iterator[Tiling]:
     conv, itemsize = problem.conv, problem.dtype.itemsize
     widest, budgets = (4, (16, 8, 4)) if setting.on_units else (2, (4, 2))
     for band in bands(conv, problem.role, itemsize):
-        for columns in column_choices(band, conv.groups // band.groups, itemsize, widest):
+        for columns in column_choices(band, conv.groups // band.groups, widest, shared_bytes):
             across = columns.bundles * columns.warps
             choices = {
                 cells_for(band, conv.batch, max(1, warps // across), most // columns.fragments)
@@ -403,7 +403,7 @@ def halo_plans(problem: ConvProblem, device: Device) -> tuple[HaloPlan, ...]:
         return ()
     schedules = (
         Schedule(tiling, device, ahead)
-        for tiling in _tilings(problem, _setting(problem, device))
+        for tiling in _tilings(problem, _setting(problem, device), device.shared_bytes)
         if tiling.is_compact
         for ahead in (True, False)
     )

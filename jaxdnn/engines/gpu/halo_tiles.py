@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jaxdnn.engines.gpu.halo import CHUNK_BYTES
 from jaxdnn.engines.gpu.halo_band import FRAGMENT_BYTES, FRAGMENT_CELLS, FRAGMENT_COLUMNS, Band
 
 LANES = 32
 MOST_WARPS = 8
 _MOST_ROWS = 8
-_LINE_BYTES = 128
-_LIGHT_WEIGHTS = 64 * 1024
+_SECTOR_BYTES = 32
 
 
 class Columns(NamedTuple):
@@ -38,28 +38,37 @@ def _evenly(total: int, most: int) -> int:
     return -(-total // -(-total // most))
 
 
-def column_choices(band: Band, bundles: int, itemsize: int, most: int) -> Iterator[Columns]:
-    """A warp takes at most `most` fragments."""
-    column_bytes = band.slabs * band.chunk_count * len(band.windows[1].offsets) * FRAGMENT_BYTES
-    column_bytes //= 2 * FRAGMENT_COLUMNS
-    widest = MOST_WARPS * most * FRAGMENT_COLUMNS // band.pixels
+def _slices(band: Band, most: int, shared_bytes: int) -> set[int]:
+    """Narrower than the warps could take, where the weights would crowd shared memory."""
+    taps = -(-band.chunk_count // 2) * len(band.windows[1].offsets)
+    slab_bytes = taps * FRAGMENT_BYTES // FRAGMENT_COLUMNS * band.pixels  # of a target channel
+    widest = min(
+        MOST_WARPS * most * FRAGMENT_COLUMNS // band.pixels, shared_bytes // 2 // slab_bytes
+    )
     limits = {widest}
-    if column_bytes * band.pixels * band.targets > _LIGHT_WEIGHTS:
-        limits |= {min(widest, 32)}
-    for limit in sorted(limits - {0}):
+    if slab_bytes * band.slabs * band.targets > shared_bytes // 4:
+        limits.add(min(widest, 32))
+    slices = set()
+    for limit in limits - {0}:
         unit = FRAGMENT_COLUMNS if limit >= FRAGMENT_COLUMNS else 1
-        units = -(-band.targets // unit)
-        width = band.targets if band.targets <= limit else unit * _evenly(units, limit // unit)
+        even = unit * _evenly(-(-band.targets // unit), limit // unit)
+        slices.add(band.targets if band.targets <= limit else even)
+    return slices
+
+
+def column_choices(band: Band, bundles: int, most: int, shared_bytes: int) -> Iterator[Columns]:
+    """A warp takes at most `most` fragments."""
+    for width in sorted(_slices(band, most, shared_bytes)):
         fragments = -(-band.pixels * width // FRAGMENT_COLUMNS)
         warps = -(-fragments // most)
-        room = MOST_WARPS // warps if width == band.targets else 1
-        # Enough bundles side by side to use the whole of each line of the cache.
-        filling = -(-_LINE_BYTES // (min(band.slab, width) * itemsize))
-        counts = {
-            _evenly(bundles, min(room, filling)),
-            _evenly(bundles, min(room, filling // 2 or 1)),
-        }
-        if bundles <= room and min(band.slab, width) * itemsize % LANES:
+        # A core has four matrix units.
+        if warps % 3 == 0 and fragments % (warps // 3 * 4) == 0:
+            warps = warps // 3 * 4
+        room = min(bundles, MOST_WARPS // warps) if width == band.targets else 1
+        # Enough bundles side by side to use a whole line of the cache, or half of one.
+        run = min(band.slab, width) * CHUNK_BYTES // band.chunk
+        counts = {_evenly(bundles, min(room, -(-line // run))) for line in (128, 64)}
+        if room == bundles and run % _SECTOR_BYTES:
             counts = {1, bundles}
         for count in sorted(counts):
             yield Columns(count, width, warps, -(-fragments // warps))
