@@ -75,6 +75,9 @@ struct SlideSource : SlideTensor<Config, typename Config::Source, Config::kSourc
     return Config::kLowestRow + offset >= 0 ? offset < y_end - y : is_below(y + offset, y_end);
   }
 
+  // Likewise, for a line of a step that is being taken.
+  DEVICE bool reads_line(int line) const { return !Config::kStepsLeaveSource || has_line(line); }
+
   DEVICE bool inside(int line, int dz, int dx) const {
     return has_line(line) & Z::in_source(z, dz) & X::in_source(x, dx / kRun * kRun);
   }
@@ -97,11 +100,11 @@ struct SlideSource : SlideTensor<Config, typename Config::Source, Config::kSourc
   }
 
   // Only the middle of the strip: its neighbours ask for the rest.
-  DEVICE void prefetch() const {
+  DEVICE void prefetch(int steps_ahead) const {
     constexpr int kOwnZ = least(Z::kTile * Z::kSourceStep, Z::kSources);
     constexpr int kOwnX = least(ceil_div(X::kTile * X::kSourceStep, kRun), kLoads);
     unrolled<Y::kSources, kOwnZ, kOwnX>([&](int dy, int own_z, int own_x) {
-      const int line = Config::kAhead * Y::kSources + dy, dz = (Z::kSources - kOwnZ) / 2 + own_z;
+      const int line = steps_ahead * Y::kSources + dy, dz = (Z::kSources - kOwnZ) / 2 + own_z;
       const int dx = ((kLoads - kOwnX) / 2 + own_x) * kRun;
       if (inside(line, dz, dx)) Work::prefetch(buffers, spot(line, dz, dx));
     });
@@ -111,8 +114,8 @@ struct SlideSource : SlideTensor<Config, typename Config::Source, Config::kSourc
   DEVICE void convert() {
     unrolled<Y::kSources, Z::kSources, kLoads>([&](int dy, int dz, int load) {
       const auto outputs = Work::apply(constants, loaded[dy][dz][load]);
-      const bool keep =
-          !kZeroPadding || Config::Source::kIsPlainLoad || inside(dy, dz, load * kRun);
+      const bool keep = !kZeroPadding || Config::Source::kIsPlainLoad ||
+                        (reads_line(dy) & Z::in_source(z, dz) & X::in_source(x, load * kRun));
       unrolled<kRun * kChannels>([&](int i) {
         values[dy][dz][load * kRun + i / kChannels][i % kChannels] = keep ? outputs.at[0][i] : 0.f;
       });
@@ -212,9 +215,9 @@ struct SlideTarget : SlideTensor<Config, Program, Config::kTargetVector> {
     });
   }
 
-  DEVICE void prefetch(int first) const {
+  DEVICE void prefetch(int first, int steps_ahead) const {
     unrolled<kFresh, Z::kTargets, kAccesses>([&](int dy, int dz, int access) {
-      const int line = first + Config::kAhead * kFresh + dy;
+      const int line = first + steps_ahead * kFresh + dy;
       if (inside(line, dz, access)) Work::prefetch(buffers, spot(line, dz, access));
     });
   }
@@ -297,7 +300,7 @@ DEVICE void depthwise_gather(const Buffers& buffers) {
       target.advance();
       target.template clear<Target::kKept, kFresh>();
       target.template fetch<kFresh>(0, loaded);
-      if constexpr (Config::kAhead > 0) target.prefetch(0);
+      if constexpr (Config::kAhead > 0) target.prefetch(0, Config::kAhead);
     };
 
     if constexpr (!kLooped) load_weights({});
@@ -312,6 +315,8 @@ DEVICE void depthwise_gather(const Buffers& buffers) {
       if constexpr (!kLooped) {
         source.aim(place, stretch, step, end, {});
         source.fetch(0);
+        for (int ahead = 1; ahead < Config::kAhead; ++ahead)
+          source.prefetch(ahead), target.prefetch(0, ahead);
       }
 #pragma unroll 1
       for (; step < end_of_reads; step += Y::kTile) {
@@ -329,7 +334,7 @@ DEVICE void depthwise_gather(const Buffers& buffers) {
         } else {
           source.template convert<true>();
           source.fetch(1);
-          if constexpr (Config::kAhead > 0) source.prefetch();
+          if constexpr (Config::kAhead > 0) source.prefetch(Config::kAhead);
           multiply({});
           source.advance();
         }
@@ -386,6 +391,8 @@ DEVICE void depthwise_wgrad(const Buffers& buffers) {
       typename Target::template Loaded<kFresh> loaded;
       source.fetch(0);
       target.template fetch<kFresh>(kKept, loaded);
+      for (int ahead = 1; ahead < Config::kAhead; ++ahead)
+        source.prefetch(ahead), target.prefetch(kKept, ahead);
       if constexpr (kKept > 0) {
         typename Target::template Loaded<kKept> older;
         target.template fetch<kKept>(0, older);
@@ -401,10 +408,11 @@ DEVICE void depthwise_wgrad(const Buffers& buffers) {
           target.template take<kFresh>(kKept, loaded);
           source.fetch(1);
           target.template fetch<kFresh>(kKept + kFresh, loaded);
-          if constexpr (Config::kAhead > 0) source.prefetch(), target.prefetch(kKept);
+          if constexpr (Config::kAhead > 0)
+            source.prefetch(Config::kAhead), target.prefetch(kKept, Config::kAhead);
           // What lies beyond dy is skipped: as zeros it would still pass on a NaN of x.
           unrolled<Y::kSources, Z::kSources, 1>([&](int y, int z, int) {
-            if (Config::kStepsLeaveSource && !source.has_line(y)) return;
+            if (!source.reads_line(y)) return;
             if (!Z::in_source(source.z, z)) return;
             unrolled<X::kSources>([&](int x) {
               if (!X::in_source(source.x, x)) return;

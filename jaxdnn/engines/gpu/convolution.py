@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.gpu.builder import FLOAT32, CallBuilder, Constant
+from jaxdnn.engines.gpu.cost import transpose_seconds
 from jaxdnn.engines.gpu.geometry import conv_index_type, in_three_dimensions
 from jaxdnn.engines.gpu.plan import portable_refusal
 from jaxdnn.engines.gpu.programs import anchor_type, operand_program, program_refusal
@@ -49,6 +50,12 @@ def summed_elements(problem: ConvProblem, parts: int) -> int:
     if problem.role is Role.WGRAD:
         return math.prod(problem.conv.w_shape) if parts > 1 else 0
     return len(problem.epilogue.sums) * problem.target.channels if problem.epilogue else 0
+
+
+def transposes_seconds(problem: ConvProblem, device: Device) -> float:
+    """What XLA adds to a kernel that takes both activations with channels last."""
+    tensors = (problem.conv.x, problem.conv.y)
+    return sum(transpose_seconds(device, tensor, problem.dtype.itemsize) for tensor in tensors)
 
 
 def add_buffers(

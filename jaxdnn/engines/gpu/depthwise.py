@@ -43,7 +43,7 @@ class DepthwisePlan(GpuPlan[ConvProblem]):
 
     @functools.cached_property
     def pieces(self) -> int:
-        return -(-self.problem.conv.batch * self.tile.y.spacing * self.period // self.length)
+        return -(-self.tile.samples * self.tile.y.spacing * self.period // self.length)
 
     @property
     def parts(self) -> int:
@@ -97,6 +97,7 @@ class DepthwisePlan(GpuPlan[ConvProblem]):
         )
         memory = problem.bytes_moved * (1 + halo + sector / 4) / (device.bandwidth * 0.93)
         compute = max(compute, busiest * warps * steps * tile.cache_cycles / rate)
+        memory = max(memory, problem.bytes_moved * busiest / self.blocks / 6e10)
         waves = max(1, busiest / self.resident)
         wait = 3.5e-7 if self.ahead or tile.loops > 1 else 5e-7
         waiting = waves * (steps * wait + (stretches + 1) * 7e-7)
@@ -148,7 +149,7 @@ class DepthwisePlan(GpuPlan[ConvProblem]):
             "Z": tile.z.constants(),
             "Y": y.constants(),
             "X": tile.x.constants(),
-            "kBatch": conv.batch,
+            "kBatch": tile.samples,
             "kMultiplier": multiplier,
             "kGroupStride": strides.group,
             "kMemberStride": strides.out_channel,
@@ -170,7 +171,9 @@ class DepthwisePlan(GpuPlan[ConvProblem]):
             "kEndStep": steps.stop,
             "kStepsLeaveSource": y.sources * y.spacing * y.loops > 1 or not steps,
             "kLowestRow": y.origins[0] + first_step * y.spacing * y.dimension.source_step,
-            "kUnroll": tile.unroll,
+            "kUnroll": tile.unroll
+            if min(self.length, self.period) >= 2 * tile.unroll * y.tile
+            else 1,
             "kAhead": self.ahead,
             "kScratch": _SCRATCH,
         }
@@ -201,7 +204,7 @@ def _block(problem: ConvProblem, tile: Tile, device: Device) -> tuple[int, int]:
     """Columns and rows that leave few threads idle, and read long runs of memory."""
     lanes = problem.conv.out_channels // tile.vector
     if tile.run:
-        workers = problem.conv.batch * tile.strips * tile.y.rows
+        workers = tile.samples * tile.strips * tile.y.rows
         rows = min(128, 1 << (workers - 1).bit_length())
         return min(lanes, 128 // rows), rows
     has_sums = problem.role is Role.WGRAD or bool(problem.epilogue and problem.epilogue.sums)
@@ -225,11 +228,26 @@ def _block_for(lanes: int, lane_bytes: int, has_sums: bool, wave_size: int) -> t
     return max(blocks, key=merit)
 
 
+def _one_part_plan(problem: ConvProblem, device: Device, tile: Tile) -> Iterator[DepthwisePlan]:
+    """A narrow and tall block for all of its channels' pixels, which saves adding up partials."""
+    lanes = problem.conv.out_channels // tile.vector
+    columns = 1 if tile.run else min(lanes, max(1, 32 // (tile.vector * problem.dtype.itemsize)))
+    threads = min(512, _resident(tile, device.wave_size, device) * device.wave_size)
+    rows, slides = _slide_rows(problem, tile), tile.samples * tile.y.spacing
+    if pieces := threads // columns // tile.strips:
+        length = (
+            _cut(rows, pieces // slides, tile) if pieces >= slides else rows * -(-slides // pieces)
+        )
+        plan = DepthwisePlan(problem, device, tile, columns, 1, length, 0)
+        if length * tile.z.targets * tile.x.targets * tile.y.dimension.target_step <= _LONGEST_SUM:
+            yield dataclasses.replace(plan, rows=plan.pieces * tile.strips)
+
+
 def _plans_of(problem: ConvProblem, device: Device, tile: Tile) -> Iterator[DepthwisePlan]:
     """With pieces that fill the GPU once, and a few times."""
     columns, block_rows = _block(problem, tile, device)
     is_wgrad = problem.role is Role.WGRAD
-    rows, slides = _slide_rows(problem, tile), problem.conv.batch * tile.y.spacing
+    rows, slides = _slide_rows(problem, tile), tile.samples * tile.y.spacing
     lanes = problem.conv.out_channels // tile.vector
     copies = -(-lanes // columns) * (tile.loops if is_wgrad else 1)
     wave = _resident(tile, columns * block_rows, device) * device.cores
@@ -253,6 +271,8 @@ def _plans_of(problem: ConvProblem, device: Device, tile: Tile) -> Iterator[Dept
             lengths.add(min(longest, _cut(rows, rows // length, tile)))
     if tile.loops > 1 and not is_wgrad:
         lengths = {tile.y.tile}
+    if is_wgrad:
+        yield from _one_part_plan(problem, device, tile)
     for length in sorted(lengths):
         ahead = (
             3
@@ -280,7 +300,15 @@ class PortableDepthwise(PortableConvSolver):
             for tile in tiles(problem)
         ]
         by_tile.sort(key=lambda plans: plans[0].seconds)
-        offered = [plans[0] for plans in by_tile[:9]]
+        kinds = [[p for p in by_tile if (p[0].tile.samples == 1) == b] for b in (False, True)]
+        offered = [
+            plans[0] for plans in sorted(kinds[0][:7] + kinds[1][:3], key=lambda p: p[0].seconds)
+        ]
+        if problem.role is Role.WGRAD:
+            single = sorted(
+                (p for ps in by_tile for p in ps if p.parts == 1), key=lambda p: p.seconds
+            )
+            offered += [p for p in single[:2] if p.seconds < 2 * offered[0].seconds]
         for plans in by_tile[:2]:
             offered += plans[1:4]
         offered += [
@@ -294,4 +322,4 @@ class PortableDepthwise(PortableConvSolver):
             if plan.tile.unroll > 1
         ]
         offered += [dataclasses.replace(plan, ahead=6) for plan in offered[:1] if plan.ahead]
-        return offered
+        return list(dict.fromkeys(offered))

@@ -97,6 +97,10 @@ class DirectPlan(StencilPlan[ConvProblem]):
     def bytes_moved(self) -> int:
         return self.problem.bytes_moved
 
+    @functools.cached_property
+    def seconds(self) -> float:
+        return super().seconds + convolution.transposes_seconds(self.problem, self.device)
+
     def build(self) -> GpuCall:
         problem, work = self.problem, self.work
         builder = CallBuilder(problem.label, self.device.arch)

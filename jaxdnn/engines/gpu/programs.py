@@ -32,7 +32,9 @@ def _exact_values(program: Program, dtype: np.dtype) -> set[int]:
         if op.name == "input":
             is_exact = program.inputs[int(str(op.param))].dtype in (dtype, np.bool_)
         elif op.name == "constant":
-            is_exact = float.fromhex(str(op.param)) == 0
+            constant = np.float32(float.fromhex(str(op.param)))
+            with np.errstate(over="ignore"):
+                is_exact = bool(constant.astype(dtype).astype(FLOAT32) == constant)
         elif op.name in ("max", "min", "select"):
             is_exact = exact.issuperset(op.args[-2:])
         else:

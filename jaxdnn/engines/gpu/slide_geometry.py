@@ -60,6 +60,15 @@ def dimensions(conv: Conv, from_x: bool) -> tuple[Dimension, ...]:
     return (*[Dimension()] * (3 - len(found)), *found)
 
 
+def batch_dimension(conv: Conv, from_x: bool, planar: bool) -> Dimension:
+    """The samples, as the rows of one tall image that a filter of one tap slides down."""
+    source, target = (
+        math.prod(tensor.size) * (tensor.channels if planar else 1)
+        for tensor in ((conv.x, conv.y) if from_x else (conv.y, conv.x))
+    )
+    return Dimension(from_x, conv.batch, conv.batch, source_stride=source, target_stride=target)
+
+
 @dataclasses.dataclass(frozen=True)
 class SlideAxis:
     dimension: Dimension

@@ -7,7 +7,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxdnn.engines.gpu.programs import footprint, operand_program
-from jaxdnn.engines.gpu.slide_geometry import Dimension, SlideAxis, dimensions, slide_axis
+from jaxdnn.engines.gpu.slide_geometry import (
+    Dimension,
+    SlideAxis,
+    batch_dimension,
+    dimensions,
+    slide_axis,
+)
 from jaxdnn.problems.conv import ConvProblem, Role
 from jaxdnn.problems.pointwise import Program
 
@@ -20,6 +26,7 @@ _WIDTHS = (1, 2, 4, 7, 8, 14, 16, 28)
 class Tile(NamedTuple):
     vector: int  # channels of y
     run: int  # pixels in one access to a plane; 0 with channels last
+    samples: int  # that are slid down one by one; 1 if Y runs through the batch
     z: SlideAxis
     y: SlideAxis
     x: SlideAxis
@@ -47,6 +54,7 @@ class Tile(NamedTuple):
         kind = f"planar{self.run}" if self.run else f"c{self.vector}"
         return (
             f"{sizes}_{kind}"
+            + "_batch" * (self.samples == 1)
             + f"_loops{self.loops}" * (self.loops > 1)
             + f"_unroll{self.unroll}" * (self.unroll > 1)
         )
@@ -111,7 +119,13 @@ def _widths(dimension: Dimension, run: int) -> list[int]:
 
 
 def _tile(
-    problem: ConvProblem, vector: int, run: int, z: SlideAxis, y: SlideAxis, x: SlideAxis
+    problem: ConvProblem,
+    vector: int,
+    run: int,
+    samples: int,
+    z: SlideAxis,
+    y: SlideAxis,
+    x: SlideAxis,
 ) -> Tile:
     pixels, is_wgrad = max(run, 1), problem.role is Role.WGRAD
     source_vector, target_vector = channel_vectors(problem, vector)
@@ -149,7 +163,7 @@ def _tile(
     ]
     lines = [min(32, max(1, each * problem.dtype.itemsize / 4)) for each in apart]
     cache = loads * lines[0] + fresh * lines[1] * (1 if is_wgrad or not run else 3)
-    return Tile(vector, run, z, y, x, registers, step, finish, setup, cache, unroll)
+    return Tile(vector, run, samples, z, y, x, registers, step, finish, setup, cache, unroll)
 
 
 def _all_tiles(problem: ConvProblem) -> Iterator[Tile]:
@@ -159,17 +173,29 @@ def _all_tiles(problem: ConvProblem) -> Iterator[Tile]:
         forms.append((vector, 0, (z, y, x)))
         if y.filter == 1 and y.target_size == 1:  # a line: sliding along it loads nothing twice
             forms.append((vector, 0, (z, x, y)))
-    for vector, run, axes in forms:
+    flat = z == Dimension() and y.filter > 1
+    more = [
+        (v, r, (y, batch_dimension(problem.conv, y.from_x, bool(r)), x))
+        for v, r, _ in forms
+        if flat
+    ]
+    for vector, run, axes in forms + more:
+        over_batch = axes[1] not in (x, y)
+        samples = 1 if over_batch else problem.conv.batch
         most = _unrolled_taps(tuple(each.filter for each in axes), vector)
         is_line = axes[2].positions == 1 and not run
         heights = (4, 8, 16) if is_line else (1, 2) if most[1] > 1 else (1,)
         depths = (1, 2) if most[0] > 1 else (1,)
+        if over_batch:
+            if most[0] < y.filter:
+                continue
+            heights, depths = (1,), tuple(each for each in _widths(y, 1) if each <= 7)
         for depth, height in itertools.product(depths, heights):
             along_z = slide_axis(axes[0], depth, most[0])
             along_y = slide_axis(axes[1], height, most[1], True)
             for width in _widths(axes[2], max(run, 1)):
                 along_x = slide_axis(axes[2], width, most[2], False, max(run, 1))
-                tile = _tile(problem, vector, run, along_z, along_y, along_x)
+                tile = _tile(problem, vector, run, samples, along_z, along_y, along_x)
                 size = tile.step_instructions + tile.finish_instructions
                 if tile.registers > _MOST_REGISTERS or size > _MOST_INSTRUCTIONS:
                     break
