@@ -65,7 +65,7 @@ def test_values_and_nans(form, role):
     problem = fused(role, conv, dtype, out=F32)
     operands, _ = operands_and_results(problem)
     activation = operands[role is Role.WGRAD]
-    activation.flat[[0, activation.size // 3 - 1]] = np.nan
+    activation.flat[[0, activation.size * 5 // 12]] = np.nan
     expected = conv_reference(conv, role, *operands).astype(F32)
     assert 0 < np.isnan(expected).mean() < 0.7
     plan = plan_with(problem, wanted, length=2 if form == "planes" else 5)
