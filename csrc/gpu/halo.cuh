@@ -73,6 +73,22 @@ struct Box {
     return visit;
   }
 
+  // Asks for the box's part of a program's full-sized inputs to be brought into the L2 cache.
+  template <class Program>
+  static DEVICE void prefetch(const Buffers& buffers, Pixel<Index> origin, int channel) {
+    if constexpr (!Config::kPlanar) {
+      if (!has_work()) return;
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const Visit at = visit(origin, pass);
+        if (at.in_box & at.in_tensor) {
+          Pointwise<Program, 1>::prefetch(
+              buffers, {at.first * Program::kChannels + channel, at.ahead * Program::kChannels});
+        }
+      }
+    }
+  }
+
  private:
   template <class Axis>
   static DEVICE void advance(Visit& visit, Index& stride, Index origin, u32 lanes, int pass) {
@@ -171,10 +187,11 @@ struct Stage {
 
   DEVICE void put(const Buffers& buffers, const Place& place, u8* box, int first) const {
     using Prologue = typename Reader::Prologue;
+    if (!Tile::has_work()) return;
     typename Prologue::Constants constants[kVectors];
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      const bool exists = Tile::has_work() & is_real(place, i);
+      const bool exists = is_real(place, i);
       constants[i] = Prologue::load_constants(buffers, exists ? place.channel + i * kVector : 0);
     }
 #pragma unroll

@@ -112,6 +112,16 @@ struct HaloGather {
     source.begin(buffers, place(tile, slab), box(turn));
   }
 
+  DEVICE void look_ahead(Source& source, u32 turn, u32 tile, int slab) const {
+    if constexpr (kAhead) {
+      begin(source, turn, tile, slab);
+    } else if constexpr (Config::kPrefetches) {
+      const auto next = place(tile, slab);
+      if (next.count > 0)
+        SourceBox::template prefetch<typename Config::Source>(buffers, next.origin, next.channel);
+    }
+  }
+
   DEVICE void multiply(Sums& sums, const u8* source, const u8* band) const {
     source += bundle * Config::kSlab * size_of(Config::kType);
     band += (bundle * Config::kWarpsN + warp_n) * Band::kWarpBytes;
@@ -257,6 +267,7 @@ struct HaloGather {
     if constexpr (kAhead) begin(source, turn, worker, 0);
 #pragma unroll 1
     for (u32 tile = worker; tile < Config::kTiles; tile += Config::kWorkers) {
+      const auto origin = corner<typename Config::TargetTiles, Index>(tile);
       Sums sums;
 #pragma unroll 1
       for (int slab = 0; slab < kSlabs; ++slab, ++turn) {
@@ -264,15 +275,14 @@ struct HaloGather {
         if constexpr (!kAhead) begin(source, turn, tile, slab);
         source.finish(buffers, place(tile, slab), box(turn));
         __syncthreads();
-        if constexpr (kAhead) {
-          const bool is_last = slab == kSlabs - 1;
-          const u32 next = is_last ? tile + Config::kWorkers : tile;
-          if (next < Config::kTiles) begin(source, turn + 1, next, is_last ? 0 : slab + 1);
-        }
+        const bool is_last = slab == kSlabs - 1;
+        const u32 next = is_last ? tile + Config::kWorkers : tile;
+        if (next < Config::kTiles) look_ahead(source, turn + 1, next, is_last ? 0 : slab + 1);
+        if (is_last && target.exists)
+          TargetBox::template prefetch<typename Config::Epilogue>(buffers, origin, channel);
         multiply(sums, box(turn), weights(turn, slab));
       }
 
-      const auto origin = corner<typename Config::TargetTiles, Index>(tile);
       u8* results = box(turn - 1);
       __syncthreads();  // the source is no longer being read
       put_results(sums, results);

@@ -124,8 +124,8 @@ class Tiling:
 class Schedule:
     """How a tiling uses a core. With `ahead`, the next slab loads during this one's products."""
 
-    def __init__(self, tiling: Tiling, device: Device, ahead: bool) -> None:
-        self.tiling, self.ahead = tiling, ahead
+    def __init__(self, tiling: Tiling, device: Device, ahead: bool, prefetches: bool) -> None:
+        self.tiling, self.ahead, self.prefetches = tiling, ahead, prefetches
         slabs, source = tiling.band.slabs, tiling.source
         boxes = tiling.box_bytes * (2 if ahead and source.is_async else 1)
         kept, streamed = (boxes + n * tiling.slab_bytes for n in (slabs, 1 + ahead))
@@ -151,6 +151,7 @@ class Schedule:
         live_lines = min(tiling.lines, cells.rows + 2)
         operands = a * cells.fragments * live_lines + 2 * b * tiling.columns.fragments
         staging = loading + tiling.prologue.held * tiling.source.vectors + 16 * bool(loading)
+        staging += loading * (self.batches > 1)  # the compiler overlaps batches
         sums = len(tiling.target.program.sums) * tiling.target.unit
         storing = tiling.epilogue.held - sums + 2 * tiling.target.unit
         storing += min(_BATCH_REGISTERS, tiling.target_passes * tiling.epilogue.loaded)
@@ -216,7 +217,7 @@ def _seconds(problem: ConvProblem, device: Device, schedule: Schedule) -> float:
     # A block's phases follow one another. Blocks that share a core overlap.
     multiplying = _blend(math_cycles, operand_cycles) * (1 + 2 / warps)
     own = multiplying + _blend(moving_cycles, other / min(3, warps / 2.5)) + 150 * (slabs + 2)
-    latency = 1300 * slabs * schedule.batches
+    latency = (1000 if schedule.prefetches else 1300) * slabs * schedule.batches
     own = _blend(own, latency) if schedule.ahead else own + latency
     own += 1000 * bool(tiling.epilogue.loaded)
     blocks = schedule.workers * tiling.sets
@@ -274,7 +275,7 @@ class HaloPlan(GpuPlan[ConvProblem]):
             "fragments": (cells.fragments, cells.rows, columns.fragments),
         }
         listed = (f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items())
-        return f"{' '.join(listed)} ahead={self.schedule.ahead}"
+        return f"{' '.join(listed)} ahead={self.schedule.ahead} prefetch={self.schedule.prefetches}"
 
     def build(self) -> gpu_call.GpuCall:
         problem, schedule, tiling = self.problem, self.schedule, self.schedule.tiling
@@ -317,6 +318,7 @@ class HaloPlan(GpuPlan[ConvProblem]):
             "kFragmentsM": cells.fragments,
             "kUnroll": max(n for n in range(1, most_steps + 1) if tiling.steps % n == 0),
             "kAhead": schedule.ahead,
+            "kPrefetches": schedule.prefetches,
             "kKeepsWeights": schedule.keeps_weights,
             "kBoxBytes": tiling.box_bytes,
             "kHasZeros": band.has_zeros,
@@ -367,15 +369,22 @@ class HaloPlan(GpuPlan[ConvProblem]):
         return constants
 
 
-def _tilings(problem: ConvProblem, setting: Setting, shared_bytes: int) -> Iterator[Tiling]:
+def _tilings(
+    problem: ConvProblem, setting: Setting, shared_bytes: int, smallest: bool
+) -> Iterator[Tiling]:
     conv, itemsize = problem.conv, problem.dtype.itemsize
     widest, budgets = (4, (16, 8, 4)) if setting.on_units else (2, (4, 2))
     for band in bands(conv, problem.role, itemsize):
         for columns in column_choices(band, conv.groups // band.groups, widest, shared_bytes):
             across = columns.bundles * columns.warps
             choices = {
-                cells_for(band, conv.batch, max(1, warps // across), most // columns.fragments)
-                for warps in (4, 8)
+                cells_for(
+                    band,
+                    conv.batch,
+                    max(1, warps // across),
+                    1 if smallest else most // columns.fragments,
+                )
+                for warps in ((2, 4) if smallest else (4, 8))
                 for most in budgets
             }
             for cells in sorted(choices):
@@ -388,7 +397,12 @@ def _varied(ranked: Sequence[HaloPlan]) -> tuple[HaloPlan, ...]:
     prices = []
     for plan in ranked:
         tiling = plan.schedule.tiling
-        traits = (tiling.band, tiling.columns, (plan.schedule.ahead, tiling.threads))
+        traits = (
+            tiling.band,
+            tiling.columns,
+            (plan.schedule.ahead, plan.schedule.prefetches),
+            tiling.threads,
+        )
         prices.append(plan.seconds * (1 + 0.02 * sum(seen[trait] for trait in traits)))
         seen.update(traits)
     return tuple(
@@ -401,11 +415,14 @@ def halo_plans(problem: ConvProblem, device: Device) -> tuple[HaloPlan, ...]:
     """The best few; none if sums are too long or no tile fits in shared memory."""
     if sides(problem)[0].channels * problem.conv.taps > _LONGEST_SUM:
         return ()
-    schedules = (
-        Schedule(tiling, device, ahead)
-        for tiling in _tilings(problem, _setting(problem, device), device.shared_bytes)
-        if tiling.is_compact
-        for ahead in (True, False)
-    )
-    plans = [HaloPlan(problem, device, each) for each in schedules if each.fits]
-    return _varied(sorted(plans, key=lambda plan: plan.seconds)[: 3 * _MOST_PLANS])
+    setting = _setting(problem, device)
+    for smallest in (False, True):
+        schedules = (
+            Schedule(tiling, device, *ahead)
+            for tiling in _tilings(problem, setting, device.shared_bytes, smallest)
+            if tiling.is_compact
+            for ahead in ((True, False), (False, True), (False, False))
+        )
+        if plans := [HaloPlan(problem, device, each) for each in schedules if each.fits]:
+            break
+    return _varied(sorted(plans, key=lambda plan: plan.seconds)[: 5 * _MOST_PLANS])
