@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from jaxdnn.engines.choice import choose, ranked_plans, solvers_for
+from jaxdnn.engines.device import H100
+from jaxdnn.engines.gpu.pool import ImageSumPlan
 from jaxdnn.problems.map import MapProblem
 from jaxdnn.problems.pointwise import Program, Varies
 from jaxdnn.problems.pool import NO_EPILOGUE, Pool, PoolProblem, Reduction
@@ -119,6 +121,7 @@ RAGGED = pool_of(MIN, 2, (4, 7, 9), 3, 2, 3, (2, -1), dilation=2, first=True)
 AVERAGE = pool_of(SUM, 3, (9, 11), 20, 3, 1, (1, 1))
 WIDE = pool_of(MAX, 2, (19, 40), 4, 17, 11, (1, 2))
 LONG = pool_of(SUM, 2, (5000,), 2, 4200, 700)
+IMAGE = pool_of(SUM, 2, (23, 23), 24, 23, 1)
 POOLS = [
     pooled(STEM, BF16, choices=True, first=scale_shift_relu),
     pooled(STEM, F16, epilogue=every_broadcast),
@@ -132,6 +135,7 @@ POOLS = [
     pooled(AVERAGE, F32, gradient=True, first=scale_shift_relu),
     pooled(WIDE, BF16, choices=True, epilogue=lambda dtype: NO_EPILOGUE),
     pooled(WIDE, BF16, gradient=True, choices=True),
+    pooled(IMAGE, BF16, first=two_tensors, epilogue=every_broadcast),
     pooled(LONG, F32),
     pooled(LONG, F16, gradient=True),
     pooled(pool_of(MAX, 5, (), 6, 1, 1), F32, gradient=True),
@@ -160,6 +164,14 @@ def test_pool(problem):
         check(problem, dy_inputs + second_operand + inputs, expected)
     else:
         check(problem, x_inputs + inputs, expected + stored)
+
+
+def test_threads_share_the_sum_over_a_large_image():
+    for problem, device in (
+        (pooled(IMAGE, BF16, first=two_tensors, epilogue=every_broadcast), DEVICE),
+        (pooled(pool_of(SUM, 64, (112, 112), 32, 112, 1), BF16), H100),
+    ):
+        assert isinstance(choose(problem, device).plan, ImageSumPlan)
 
 
 def test_a_maximum_keeps_nans_and_infinities():

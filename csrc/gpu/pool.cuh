@@ -152,4 +152,53 @@ DEVICE void pool_sums(const Buffers& buffers) {
   gather_windows<Config, SumWindow<Config>>(buffers, Lane<Config>(blockIdx.x));
 }
 
+// The sum over a whole image. A block takes one sample, and its rows share out the pixels.
+template <class Config>
+DEVICE void pool_image_sums(const Buffers& buffers) {
+  using Index = typename Config::Index;
+  using Source = Operand<typename Config::Source, Config::kVector>;
+  using Epilogue = Pointwise<typename Config::Epilogue, 1>;
+  constexpr int kVector = Config::kVector, kRows = Config::kRows, kUnroll = Config::kUnroll;
+  constexpr Index kPixels = Config::Source::kSamplePixels;
+
+  const Lane<Config> lane(blockIdx.x);
+  const Index sample = lane.part;
+  float sums[kVector] = {};
+  if (lane.has_channels()) {
+    const Source source(buffers, lane.channel);
+#pragma unroll 1
+    for (Index first = lane.row; first < kPixels; first += kUnroll * kRows) {
+      typename Source::Fetched fetched[kUnroll];
+#pragma unroll
+      for (int i = 0; i < kUnroll; ++i) {
+        const Index pixel = first + i * kRows;
+        fetched[i] = source.fetch(pixel < kPixels, sample * kPixels + pixel);
+      }
+#pragma unroll
+      for (const auto& each : fetched) {
+        const auto values = source.values(each);
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) sums[i] += values.at[i];
+      }
+    }
+  }
+
+  __shared__ Words<4> scratch[ceil_div(kRows * Lane<Config>::kWidth, 4)];
+  sum_over_rows<kRows, Config::kColumns, kVector>(
+      reinterpret_cast<float*>(scratch), sums, [&](int within, float total) {
+        const int channel = lane.first_channel + within;
+        if (channel >= Config::kChannels) return;
+        typename Epilogue::Loaded loaded;
+        typename Epilogue::Sums terms;
+        Epilogue::load(buffers, sample, channel, loaded);
+        const float anchor = rounded<Config::kAnchorType>(total);
+        const auto constants = Epilogue::load_constants(buffers, channel);
+        Epilogue::store(buffers, sample, channel,
+                        Epilogue::apply(constants, loaded, &anchor, terms));
+        for (int sum = 0; sum < Config::Epilogue::kSums; ++sum) {
+          Epilogue::store_partial(buffers, sample, sum, channel, terms.at[0][sum]);
+        }
+      });
+}
+
 }  // namespace jaxdnn

@@ -9,7 +9,9 @@ import jax
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.gpu import geometry
 from jaxdnn.engines.gpu.builder import CallBuilder, Constant, TypeName
-from jaxdnn.engines.gpu.plan import portable_refusal
+from jaxdnn.engines.gpu.cost import KernelWork, partial_sums_seconds, resident_blocks
+from jaxdnn.engines.gpu.lanes import Lanes, lay_out
+from jaxdnn.engines.gpu.plan import GpuPlan, portable_refusal
 from jaxdnn.engines.gpu.programs import (
     FLOAT32,
     anchor_type,
@@ -21,11 +23,12 @@ from jaxdnn.engines.gpu.programs import (
 from jaxdnn.engines.gpu.stencil import StencilPlan, ThreadWork, best_plans, unrollings
 from jaxdnn.engines.solver import Plan, Solver, dtype_refusal
 from jaxdnn.problems.conv import Conv, Role
-from jaxdnn.problems.pointwise import Program
+from jaxdnn.problems.pointwise import Program, Varies
 from jaxdnn.problems.pool import NO_EPILOGUE, PoolProblem, Reduction
 from jaxdnn.runtime.gpu_call import Access, GpuCall
 
 _LONGEST_FLOAT_SUM = 4096
+_REGISTERS_IN_FLIGHT = 32
 
 
 def _gather(problem: PoolProblem) -> tuple[Conv, Role]:
@@ -112,6 +115,83 @@ class PoolPlan(StencilPlan[PoolProblem]):
 
 
 @dataclasses.dataclass(frozen=True)
+class ImageSumPlan(GpuPlan[PoolProblem]):
+    """For a sum whose one window is the image, which would leave `PoolPlan` too few threads."""
+
+    vector: int
+    most_columns: int
+    threads: int
+
+    @property
+    def prologue(self) -> Program:
+        return operand_program(self.problem.prologues[0], self.problem.dtype)
+
+    @functools.cached_property
+    def lanes(self) -> Lanes:
+        channels = self.problem.pool.channels
+        return lay_out(channels, self.vector, self.threads, self.most_columns, self.device)
+
+    @property
+    def terms(self) -> int:
+        """Of one thread's sums."""
+        return -(-self.problem.pool.taps // self.lanes.rows)
+
+    @property
+    def unroll(self) -> int:
+        loaded = footprint(self.prologue, self.vector).loaded
+        return max(1, min(self.terms, 8, _REGISTERS_IN_FLIGHT // max(1, loaded)))
+
+    @functools.cached_property
+    def work(self) -> KernelWork:
+        needs, lanes = footprint(self.prologue, self.vector), self.lanes
+        blocks = self.problem.pool.batch * lanes.channel_tiles
+        resident = resident_blocks(lanes.threads, 48 + needs.held + self.unroll * needs.loaded)
+        each = self.terms * (needs.instructions + self.vector) + 150 + 4 * needs.held
+        in_flight = self.unroll * needs.loaded_bytes
+        moved, instructions = self.problem.bytes_moved, blocks * lanes.threads * each
+        return KernelWork(blocks, lanes.threads, resident, moved, instructions, in_flight)
+
+    @property
+    def seconds(self) -> float:
+        pool, epilogue = self.problem.pool, self.problem.epilogue
+        sums = len(epilogue.sums) * pool.channels if epilogue else 0
+        return self.work.seconds(self.device) + partial_sums_seconds(self.device, pool.batch, sums)
+
+    def build(self) -> GpuCall:
+        problem, pool, work = self.problem, self.problem.pool, self.work
+        builder = CallBuilder(problem.label, self.device.arch)
+        epilogue = problem.epilogue or Program.store(problem.dtype)
+        constants: dict[str, Constant] = {
+            "Index": geometry.conv_index_type(pool.conv),
+            "Source": builder.prologue(self.prologue, pool.x),
+            "Epilogue": builder.epilogue(epilogue, pool.y, pool.batch),
+            "kAnchorType": anchor_type(problem.epilogue, problem.dtype),
+            "kUnroll": self.unroll,
+            **self.lanes.constants(pool.batch),
+        }
+        name = "pool_image_sums"
+        builder.launch("pool.cuh", name, constants, work.blocks, work.threads, 0, work.resident)
+        return builder.finish()
+
+
+def _image_sum_plans(problem: PoolProblem, device: Device) -> list[ImageSumPlan]:
+    pool = problem.pool
+    is_image = pool.window == pool.in_size and set(pool.dilation) == {1}
+    is_image &= set(pool.padding) == {(0, 0)}
+    if not is_image or problem.is_gradient or pool.reduction is not Reduction.SUM:
+        return []
+    inputs = operand_program(problem.prologues[0], problem.dtype).inputs
+    dtypes = [each.dtype for each in inputs if each.varies == Varies.FULLY]
+    vector = widest_vector(pool.channels, *dtypes)
+    blocks = ((32, 128), (8, 256), (4, 256), (2, 256))
+    plans = {
+        plan.lanes: plan
+        for plan in (ImageSumPlan(problem, device, vector, *block) for block in blocks)
+    }
+    return [plan for plan in plans.values() if plan.terms <= _LONGEST_FLOAT_SUM]
+
+
+@dataclasses.dataclass(frozen=True)
 class ChooseAgainPlan(Plan[PoolProblem]):
     """The gradient from x: one kernel stores the choices, and another reads them."""
 
@@ -168,7 +248,7 @@ class PortablePool(Solver[PoolProblem]):
 
     def plans(self, problem: PoolProblem, device: Device) -> Sequence[Plan[PoolProblem]]:
         if not problem.chooses_again:
-            return _one_kernel_plans(problem, device)
+            return [*_one_kernel_plans(problem, device), *_image_sum_plans(problem, device)]
         of_dy, of_x = problem.prologues
         choose = PoolProblem(problem.pool, problem.dtype, False, True, (of_x, None), NO_EPILOGUE)
         gather = dataclasses.replace(problem, with_choices=True, prologues=(of_dy, None))
