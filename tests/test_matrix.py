@@ -1,5 +1,7 @@
 """matrix.cuh gives the same product however its operands are loaded."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,8 @@ import pytest
 from jaxdnn.engines.device import default_device
 from jaxdnn.runtime import compiler, launcher
 from jaxdnn.runtime.gpu_call import Access, Buffer, GpuCall, Launch
-from tests.emulator import run_on_host
+from tests.emulator import KernelFault, run_on_host
+from tests.toolchains import needs_hiprtc
 
 SOURCE = """
 #define JAXDNN_BUFFERS 2
@@ -39,10 +42,9 @@ extern "C" __global__ void kernel(const Buffers buffers) {
 }"""
 
 
-@pytest.mark.parametrize("on_units", [True, False])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_every_load_gives_the_product(dtype, on_units):
-    dtype, device = jnp.dtype(dtype), default_device()
+def make_call(dtype, on_units, arch):
+    """The call, its operand, and what it should give."""
+    dtype = jnp.dtype(dtype)
     a, b = np.random.default_rng(0).integers(1, 9, (2, 16, 16))
     # Truncation to TF32 would not bring these back to the integers.
     scale = 1 - 2**-14 if on_units else 1
@@ -52,12 +54,48 @@ def test_every_load_gives_the_product(dtype, on_units):
         Buffer(Access.RESULT, (3, 16, 8), np.dtype(np.float32), (0, 1, 2)),
     )
     source = SOURCE % (dtype.name, str(on_units).lower())
-    arch = device.arch if device.matrix_flops else "sm_80"
     call = GpuCall(source, arch, buffers, (Launch("kernel", 1, 32, operands.nbytes),))
+    depth = 32 // dtype.itemsize
+    return call, operands, [a[:, :depth] @ b[:8, :depth].T] * 3
+
+
+@pytest.mark.parametrize("on_units", [True, False])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_every_load_gives_the_product(dtype, on_units):
+    device = default_device()
+    arch = device.arch if device.matrix_flops else "sm_80"
+    call, operands, expected = make_call(dtype, on_units, arch)
     if device.matrix_flops:
         (products,) = jax.jit(lambda x: launcher.launch(call, [x]))(operands)
     else:
-        assert compiler.binary(source, arch)
+        assert compiler.binary(call.source, arch)
         (products,) = run_on_host(call, [operands])
-    depth = 32 // dtype.itemsize
-    np.testing.assert_array_equal(products, [a[:, :depth] @ b[:8, :depth].T] * 3)
+    np.testing.assert_array_equal(products, expected)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_amds_units_give_the_product(dtype, arch):
+    call, operands, expected = make_call(dtype, True, arch)
+    np.testing.assert_array_equal(run_on_host(call, [operands])[0], expected)
+
+
+@needs_hiprtc
+@pytest.mark.parametrize(
+    ("arch", "dtype", "encoding"),
+    [("gfx90a", "bfloat16", 0xD3E5), ("gfx942", "float16", 0xD3CA), ("gfx1100", "float16", 0xCC40)],
+)
+def test_amds_code_holds_the_instruction(arch, dtype, encoding):
+    words = np.frombuffer(compiler.binary(make_call(dtype, True, arch)[0].source, arch), np.uint32)
+    assert np.count_nonzero(words >> 16 == encoding) == 3 * (1 if arch == "gfx1100" else 4)
+
+
+def test_half_a_wave_may_not_use_mfma():
+    call, operands, _ = make_call("float16", True, "gfx942")
+    call = dataclasses.replace(
+        call,
+        source=call.source.replace("  M::C c[3];", "  M::C c[3];\n  if (threadIdx.x < 32)"),
+        launches=(dataclasses.replace(call.launches[0], threads=64),),
+    )
+    with pytest.raises(KernelFault, match="only half of a wave"):
+        run_on_host(call, [operands])

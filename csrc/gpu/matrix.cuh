@@ -13,64 +13,12 @@
 
 namespace jaxdnn {
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-
-// Lane 8 * i + r names row r of matrix i, and receives word (lane % 4) of each one's row lane / 4.
-template <int kCount, bool kTransposed>
-DEVICE void load_matrices(const void* row, u32* words) {
-#define LOAD_MATRICES(shape, results, ...)                                    \
-  asm volatile("ldmatrix.sync.aligned.m8n8." shape ".shared.b16 " results ";" \
-               : __VA_ARGS__                                                  \
-               : "r"(shared_address(row))                                     \
-               : "memory")
-#define TWO "=r"(words[0]), "=r"(words[1])
-#define FOUR TWO, "=r"(words[2]), "=r"(words[3])
-  if constexpr (kCount == 2 && kTransposed) LOAD_MATRICES("x2.trans", "{%0, %1}, [%2]", TWO);
-  if constexpr (kCount == 2 && !kTransposed) LOAD_MATRICES("x2", "{%0, %1}, [%2]", TWO);
-  if constexpr (kCount == 4 && kTransposed) LOAD_MATRICES("x4.trans", "{%0,%1,%2,%3}, [%4]", FOUR);
-  if constexpr (kCount == 4 && !kTransposed) LOAD_MATRICES("x4", "{%0,%1,%2,%3}, [%4]", FOUR);
-#undef FOUR
-#undef TWO
-#undef LOAD_MATRICES
-}
-
-template <int kType>
-DEVICE void multiply_matrices(float* c, const u32* a, const u32* b) {
-#define MULTIPLY(shape, type)                                           \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type           \
-      ".f32 "                                                           \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (Type(kType) == Type::float32) MULTIPLY("m16n8k8", "tf32");
-  if constexpr (Type(kType) == Type::bfloat16) MULTIPLY("m16n8k16", "bf16");
-  if constexpr (Type(kType) == Type::float16) MULTIPLY("m16n8k16", "f16");
-#undef MULTIPLY
-}
-
-#elif !defined(EMULATED)
-
-// Never called: Python asks for matrix units only on devices that have them.
-template <int kCount, bool kTransposed>
-__device__ void load_matrices(const void* row, u32* words);
-template <int kType>
-__device__ void multiply_matrices(float* c, const u32* a, const u32* b);
-
-#endif
-
-// To nearest, where matrix units would truncate.
-DEVICE u32 round_to_tf32(u32 bits) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(from_bits(bits)));
-  return bits;
-#else
-  return from_bits(bits) != from_bits(bits) ? 0x7fffffffu : bits + 0x1000u;
-#endif
-}
+static_assert(int(Type::float32) == 0 && int(Type::bfloat16) == 1 && int(Type::float16) == 2,
+              "multiply_matrices takes these numbers");
 
 // With kOnUnits float32 means TF32. Without, the products are plain FMAs, and an operand takes
 // 16 registers.
-template <Type kType, bool kOnUnits>
+template <Type kType, bool kOnUnits, bool kOnAmd = kOnUnits && kMatrixUnits != MatrixUnits::mma>
 struct Matrix {
   static constexpr int kLanes = 32;
   static constexpr int kPerWord = 4 / size_of(kType), kChunk = 4 * kPerWord;
@@ -179,7 +127,7 @@ struct Matrix {
     }
   }
 
- private:
+ protected:
   template <class Fragment, bool kTransposed, bool kRound>
   static DEVICE Fragment load(const void* chunk) {
     Fragment fragment;
@@ -205,6 +153,104 @@ struct Matrix {
     for (int i = 0; i < kPerWord; ++i)
       load_words<kType, 1>(chunk(line - line % kChunk, k + i), line % kChunk, parts + i);
     return parts[0] | parts[1] << 16;
+  }
+};
+
+// AMD's instructions give a lane neighbours in a column, so they compute C's transpose. A lane has
+// four neighbours in a row of C, and all of that row of A.
+//
+// MFMA's small shape keeps the halves of a wave of 64 apart, but both must make each call: it
+// ignores the mask of active lanes. WMMA has one shape, half of whose result is of no use here.
+template <Type kType>
+struct Matrix<kType, true, true> : Matrix<kType, false> {
+  static_assert(size_of(kType) == 2, "float32 takes the FMAs");
+  using Plain = Matrix<kType, false>;
+  using Plain::lane;
+  using typename Plain::C;
+  static constexpr bool kIsMfma = kMatrixUnits == MatrixUnits::mfma;
+  static constexpr int kWordsOfB = kIsMfma ? 2 : 8;
+
+  struct A {
+    u32 at[8];
+  };
+  struct B {
+    u32 at[kWordsOfB];
+  };
+
+  static DEVICE int row(int) { return lane() % 16; }
+  static DEVICE int column(int i) { return lane() / 16 * 4 + i; }
+
+  template <bool = true, class Word>
+  static DEVICE A gather_a(Word&& word) {
+    A a;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) a.at[i] = word(row(0), 2 * i);
+    return a;
+  }
+
+  template <bool = true, class Word>
+  static DEVICE B gather_b(Word&& word) {
+    B b;
+#pragma unroll
+    for (int i = 0; i < kWordsOfB; ++i) b.at[i] = word(column_of_b(), first_k_of_b() + 2 * i);
+    return b;
+  }
+
+  template <bool = true, class Chunk>
+  static DEVICE A load_a(Chunk&& chunk) {
+    return load_line<A>(chunk, row(0));
+  }
+
+  template <bool = true, class Chunk>
+  static DEVICE B load_b(Chunk&& chunk) {
+    if constexpr (kIsMfma) {
+      B b;
+      load_words<kType, 4>(chunk(column_of_b(), first_k_of_b() / 8 * 8), first_k_of_b() % 8, b.at);
+      return b;
+    } else {
+      return load_line<B>(chunk, column_of_b());
+    }
+  }
+
+  template <bool = true, class Chunk>
+  static DEVICE A load_a_transposed(Chunk&& chunk) {
+    return gather_a([&](int m, int k) { return Plain::across(chunk, m, k); });
+  }
+
+  template <bool = true, class Chunk>
+  static DEVICE B load_b_transposed(Chunk&& chunk) {
+    return gather_b([&](int n, int k) { return Plain::across(chunk, n, k); });
+  }
+
+  static DEVICE void multiply_add(C& c, const A& a, const B& b) {
+    constexpr bool kIsBfloat16 = kType == Type::bfloat16;
+    if constexpr (kIsMfma) {
+      mfma_4x4x4<kIsBfloat16, 0>(c.at, b.at, a.at);
+      mfma_4x4x4<kIsBfloat16, 1>(c.at, b.at, a.at + 2);
+      mfma_4x4x4<kIsBfloat16, 2>(c.at, b.at, a.at + 4);
+      mfma_4x4x4<kIsBfloat16, 3>(c.at, b.at, a.at + 6);
+    } else {
+      float sums[8] = {c.at[0], c.at[1], c.at[2], c.at[3]};
+      wmma_16x16x16<kIsBfloat16>(sums, b.at, a.at);
+#pragma unroll
+      for (int i = 0; i < C::kCount; ++i) c.at[i] = sums[i];
+    }
+  }
+
+ private:
+  // WMMA deals the rows of its result to the two halves of the wave in turn.
+  static DEVICE int column_of_b() {
+    return kIsMfma ? column(lane() % 4) : lane() % 2 * 4 + lane() % 8 / 2;
+  }
+
+  static DEVICE int first_k_of_b() { return kIsMfma ? lane() / 4 % 4 * 4 : 0; }
+
+  template <class Fragment, class Chunk>
+  static DEVICE Fragment load_line(Chunk&& chunk, int line) {
+    Fragment fragment;
+    load_words<kType, 8>(chunk(line, 0), 0, fragment.at);
+    load_words<kType, 8>(chunk(line, 8), 0, fragment.at + 4);
+    return fragment;
   }
 };
 

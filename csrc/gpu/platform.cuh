@@ -94,6 +94,49 @@ DEVICE float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 
 #endif
 
+// The compiler may not merge this product into an addition. A value that two kernels compute must
+// have the same bits in both, so only the program decides where there is an fma.
+DEVICE float product(float a, float b) {
+#if defined(__CUDA_ARCH__)
+  return __fmul_rn(a, b);
+#else
+#if defined(__clang__)
+#pragma clang fp contract(off)
+#endif
+  return a * b;
+#endif
+}
+
+#if defined(__CUDA_ARCH__)
+DEVICE float quick_reciprocal(float x) { return __fdividef(1.f, x); }
+DEVICE float inverse_sqrt(float x) { return rsqrtf(x); }
+#else
+DEVICE float quick_reciprocal(float x) { return 1.f / x; }
+DEVICE float inverse_sqrt(float x) { return 1.f / sqrtf(x); }
+#endif
+
+// To nearest, where matrix units would truncate.
+DEVICE u32 round_to_tf32(u32 bits) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(from_bits(bits)));
+  return bits;
+#else
+  return from_bits(bits) != from_bits(bits) ? 0x7fffffffu : bits + 0x1000u;
+#endif
+}
+
+// Which family of matrix instructions matrix.cuh may use, if Python asks it to.
+enum class MatrixUnits { mma, mfma, wmma };
+#if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__) || defined(EMULATED_mfma)
+#define JAXDNN_MFMA
+constexpr MatrixUnits kMatrixUnits = MatrixUnits::mfma;
+#elif defined(__GFX11__) || defined(EMULATED_wmma)
+#define JAXDNN_WMMA
+constexpr MatrixUnits kMatrixUnits = MatrixUnits::wmma;
+#else
+constexpr MatrixUnits kMatrixUnits = MatrixUnits::mma;
+#endif
+
 // Starts to bring global memory into the L2 cache, at no cost in registers.
 DEVICE void prefetch_to_l2(const void* address) {
 #if defined(__CUDA_ARCH__)
@@ -175,6 +218,98 @@ template <int kPending = 0>
 DEVICE void await_copies() {}
 
 #endif
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+
+// Lane 8 * i + r names row r of matrix i, and receives word (lane % 4) of each one's row lane / 4.
+template <int kCount, bool kTransposed>
+DEVICE void load_matrices(const void* row, u32* words) {
+#define LOAD_MATRICES(shape, results, ...)                                    \
+  asm volatile("ldmatrix.sync.aligned.m8n8." shape ".shared.b16 " results ";" \
+               : __VA_ARGS__                                                  \
+               : "r"(shared_address(row))                                     \
+               : "memory")
+#define TWO "=r"(words[0]), "=r"(words[1])
+#define FOUR TWO, "=r"(words[2]), "=r"(words[3])
+  if constexpr (kCount == 2 && kTransposed) LOAD_MATRICES("x2.trans", "{%0, %1}, [%2]", TWO);
+  if constexpr (kCount == 2 && !kTransposed) LOAD_MATRICES("x2", "{%0, %1}, [%2]", TWO);
+  if constexpr (kCount == 4 && kTransposed) LOAD_MATRICES("x4.trans", "{%0,%1,%2,%3}, [%4]", FOUR);
+  if constexpr (kCount == 4 && !kTransposed) LOAD_MATRICES("x4", "{%0,%1,%2,%3}, [%4]", FOUR);
+#undef FOUR
+#undef TWO
+#undef LOAD_MATRICES
+}
+
+// kType is a Type of elements.cuh.
+template <int kType>
+DEVICE void multiply_matrices(float* c, const u32* a, const u32* b) {
+#define MULTIPLY(shape, type)                                           \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type           \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kType == 0) MULTIPLY("m16n8k8", "tf32");
+  if constexpr (kType == 1) MULTIPLY("m16n8k16", "bf16");
+  if constexpr (kType == 2) MULTIPLY("m16n8k16", "f16");
+#undef MULTIPLY
+}
+
+#else
+
+// Never called: Python asks for matrix units only on devices that have them.
+template <int kCount, bool kTransposed>
+__device__ void load_matrices(const void* row, u32* words);
+template <int kType>
+__device__ void multiply_matrices(float* c, const u32* a, const u32* b);
+
+#endif
+
+#if defined(JAXDNN_MFMA) || defined(JAXDNN_WMMA)
+
+template <class Element, int kCount>
+using Registers = Element __attribute__((ext_vector_type(kCount)));
+
+template <class Element, int kCount>
+DEVICE Registers<Element, kCount> registers(const void* from) {
+  Registers<Element, kCount> result;
+  __builtin_memcpy(&result, from, sizeof result);
+  return result;
+}
+
+#endif
+
+// Sixteen 4x4x4 products, each in four lanes. Every four products take `a` from their kShared-th.
+template <bool kIsBfloat16, int kShared>
+DEVICE void mfma_4x4x4(float* c, const u32* a, const u32* b) {
+#if defined(JAXDNN_MFMA)
+  auto sums = registers<float, 4>(c);
+  if constexpr (kIsBfloat16) {
+    sums = __builtin_amdgcn_mfma_f32_4x4x4bf16_1k(registers<short, 4>(a), registers<short, 4>(b),
+                                                  sums, 2, kShared, 0);
+  } else {
+    sums = __builtin_amdgcn_mfma_f32_4x4x4f16(registers<_Float16, 4>(a), registers<_Float16, 4>(b),
+                                              sums, 2, kShared, 0);
+  }
+  __builtin_memcpy(c, &sums, sizeof sums);
+#endif
+}
+
+template <bool kIsBfloat16>
+DEVICE void wmma_16x16x16(float* c, const u32* a, const u32* b) {
+#if defined(JAXDNN_WMMA)
+  auto sums = registers<float, 8>(c);
+  if constexpr (kIsBfloat16) {
+    sums = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(registers<short, 16>(a),
+                                                       registers<short, 16>(b), sums);
+  } else {
+    sums = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(registers<_Float16, 16>(a),
+                                                      registers<_Float16, 16>(b), sums);
+  }
+  __builtin_memcpy(c, &sums, sizeof sums);
+#endif
+}
+
 #endif
 
 }  // namespace jaxdnn

@@ -19,6 +19,12 @@ class Device:
     tuned: bool = False  # whether our dense kernels were measured against XLA's on it
     matrix_flops: float = 0  # 16-bit, through matrix.cuh; half that in TF32, and 0 if it uses FMAs
     core_shared_bytes: int = 64 * 1024  # for all blocks on a core
+    # 16-bit, through instructions that we have never seen run. See `choice.as_planned`.
+    untried_matrix_flops: float = 0
+
+    def with_untried_units(self) -> "Device":
+        flops = self.untried_matrix_flops or self.matrix_flops
+        return dataclasses.replace(self, matrix_flops=flops, untried_matrix_flops=0)
 
     @property
     def is_gpu(self) -> bool:
@@ -46,8 +52,14 @@ def _nvidia(
     )
 
 
-def _amd(arch: str, cores: int, wave_size: int, terabytes: float, fma: float) -> Device:
-    return Device("rocm", arch, cores, 64 * 1024, wave_size, terabytes * 1e12, fma * 1e12)
+def _amd(
+    arch: str, cores: int, wave_size: int, terabytes: float, fma: float, matrix: float = 0
+) -> Device:
+    """`matrix` is what matrix.cuh's shapes can reach: from CDNA 3 on and on RDNA, half the peak."""
+    rates = (terabytes * 1e12, fma * 1e12)
+    return Device(
+        "rocm", arch, cores, 64 * 1024, wave_size, *rates, untried_matrix_flops=matrix * 1e12
+    )
 
 
 H100 = _nvidia("sm_90", 132, 228, 3.0, 60, 620)
@@ -67,12 +79,14 @@ GPUS = (
     _amd("gfx900", 64, 64, 0.4, 12),  # MI25
     _amd("gfx906", 60, 64, 0.85, 13),  # MI50
     _amd("gfx908", 120, 64, 1.0, 23),  # MI100
-    _amd("gfx90a", 104, 64, 1.4, 22),  # MI210
-    _amd("gfx942", 304, 64, 4.3, 81),  # MI300X
-    _amd("gfx950", 256, 64, 6.5, 78),  # MI355X
+    _amd("gfx90a", 104, 64, 1.4, 22, 181),  # MI210
+    _amd("gfx942", 304, 64, 4.3, 81, 650),  # MI300X
+    _amd("gfx950", 256, 64, 6.5, 78, 630),  # MI355X
     *(_amd(arch, 80, 32, 0.48, 23) for arch in ("gfx1030", "gfx1031")),  # RX 6900 XT
-    *(_amd(arch, 96, 32, 0.88, 30) for arch in ("gfx1100", "gfx1101", "gfx1102")),  # RX 7900 XTX
-    *(_amd(arch, 40, 32, 0.22, 15) for arch in ("gfx1150", "gfx1151")),  # Strix Halo
+    *(
+        _amd(arch, 96, 32, 0.88, 30, 61) for arch in ("gfx1100", "gfx1101", "gfx1102")
+    ),  # RX 7900 XTX
+    *(_amd(arch, 40, 32, 0.22, 15, 30) for arch in ("gfx1150", "gfx1151")),  # Strix Halo
     *(_amd(arch, 64, 32, 0.6, 24) for arch in ("gfx1200", "gfx1201")),  # RX 9070 XT
 )
 

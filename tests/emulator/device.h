@@ -28,6 +28,8 @@ bool any_lane(bool holds);
 void sync_lanes();
 void emulate_ldmatrix(const void* row, unsigned* words, int count, bool transposed);
 void emulate_mma(float* c, const unsigned* a, const unsigned* b, int type);
+void emulate_mfma(float* c, const unsigned* a, const unsigned* b, int type, int shared);
+void emulate_wmma(float* c, const unsigned* a, const unsigned* b, int type);
 void emulate_copy(void* to, const void* from, int bytes);
 void commit_copies();
 void emulate_await(int pending);
@@ -47,6 +49,16 @@ void load_matrices(const void* row, unsigned* words) {
 template <int kType>
 void multiply_matrices(float* c, const unsigned* a, const unsigned* b) {
   emulate_mma(c, a, b, kType);
+}
+
+template <bool kIsBfloat16, int kShared>
+void mfma_4x4x4(float* c, const unsigned* a, const unsigned* b) {
+  emulate_mfma(c, a, b, kIsBfloat16 ? 1 : 2, kShared);
+}
+
+template <bool kIsBfloat16>
+void wmma_16x16x16(float* c, const unsigned* a, const unsigned* b) {
+  emulate_wmma(c, a, b, kIsBfloat16 ? 1 : 2);
 }
 
 template <int kBytes>

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxdnn.engines.device import device_named
 from jaxdnn.runtime import compiler, disk_cache
 from jaxdnn.runtime.gpu_call import Access
 
@@ -71,7 +72,9 @@ def compile_for_host(call):
         for i, launch in enumerate(call.launches)
     ]
     source = "\n".join([(FOLDER / "device.h").read_text(), call.source, *entries])
-    return _build(source, KERNEL_FLAGS)
+    card = device_named(call.arch)
+    units = ("mfma" if card.wave_size == 64 else "wmma") if card.untried_matrix_flops else "mma"
+    return _build(source, (*KERNEL_FLAGS, f"-DEMULATED_{units}"))
 
 
 class _Allocation:
@@ -102,6 +105,7 @@ def run_on_host(call, operands):
         allocation.array[...] = operand
     originals = [allocation.data.copy() for allocation in inputs]
 
+    wave_size = device_named(call.arch).wave_size
     pointers = ctypes.c_void_p * (len(memory) + 1)
     starts = pointers(*(each.address for _, each in memory))
     ends = pointers(*(each.address + buffer.nbytes for buffer, each in memory))
@@ -110,7 +114,7 @@ def run_on_host(call, operands):
             raise KernelFault(f"No GPU accepts {launch}")
         grid = (launch.blocks, launch.threads, launch.shared_bytes, library.shared_memory_bounds)
         with _one_grid_at_a_time:
-            fault = _scheduler().run_grid(library[f"entry{i}"], starts, ends, *grid)
+            fault = _scheduler().run_grid(library[f"entry{i}"], starts, ends, *grid, wave_size)
         if fault:
             raise KernelFault(f"{launch.kernel}: {fault.decode()}")
         for number, (_, allocation) in enumerate(memory):

@@ -19,7 +19,7 @@ namespace {
 constexpr int kMaxThreads = 1024;
 constexpr size_t kStackBytes = 256 * 1024;
 
-constexpr int kLanes = 32;
+constexpr int kLanes = 32;  // a wave of 64 is two such groups
 constexpr int kMaxCopies = 256;
 constexpr int kMaxSharedBytes = 227 * 1024;
 
@@ -39,14 +39,15 @@ struct Fiber {
   int copy_count, batch;
 };
 
-// What each lane of the running wave brought to an instruction, and who carries it out.
+// What each lane of the running group brought to an instruction, and who carries it out.
 struct Posted {
   void (*execute)();
   void* operands;
+  bool needs_whole_wave;
 } posted[kLanes];
 
 alignas(128) char dynamic_shared[kMaxSharedBytes];
-int dynamic_bytes;
+int dynamic_bytes, wave_size;
 
 Fiber fibers[kMaxThreads];
 jmp_buf scheduler;
@@ -92,8 +93,9 @@ Event advance(Fiber& fiber) {
   abort();
 }
 
-// Runs a wave to its next barrier. Returns how many lanes wait there, or -1 after a fault.
-int run_wave(int first, int lanes, bool falling) {
+// Runs a group to its next barrier. Returns how many lanes wait there, or -1 after a fault.
+// `whole_wave_steps` counts its instructions that act on the wave's other group too.
+int run_group(int first, int lanes, bool falling, int& whole_wave_steps) {
   for (;; falling = !falling) {
     int waiting = 0, together = 0;
     for (int i = 0; i < lanes; ++i) {
@@ -109,6 +111,7 @@ int run_wave(int first, int lanes, bool falling) {
       snprintf(fault, sizeof fault, "not all lanes of a wave reach the same instruction");
       return -1;
     }
+    whole_wave_steps += posted[0].needs_whole_wave;
     posted[0].execute();
   }
 }
@@ -116,13 +119,18 @@ int run_wave(int first, int lanes, bool falling) {
 bool run_block(int threads) {
   // Threads run now in rising and now in falling order, so that a missing barrier shows.
   for (unsigned round = blockIdx.x;; ++round) {
-    int waiting = 0;
+    int waiting = 0, steps[kMaxThreads / kLanes] = {};
     for (int i = 0; i < threads; i += kLanes) {
       const int first = round % 2 ? (threads - 1 - i) / kLanes * kLanes : i;
       const int lanes = threads - first < kLanes ? threads - first : kLanes;
-      const int arrived = run_wave(first, lanes, round % 2);
+      const int arrived = run_group(first, lanes, round % 2, steps[first / kLanes]);
       if (arrived < 0) return false;
       waiting += arrived;
+    }
+    for (int i = 1; wave_size > kLanes && i * kLanes < threads; i += 2) {
+      if (steps[i] == steps[i - 1]) continue;
+      snprintf(fault, sizeof fault, "only half of a wave reaches a matrix instruction");
+      return false;
     }
     if (waiting == 0) return true;
     if (waiting < threads) {
@@ -138,8 +146,8 @@ void fail(const char* what, int bytes) {
   _longjmp(scheduler, kFaulted);
 }
 
-void join_wave(void (*execute)(), void* operands) {
-  posted[threadIdx.x % kLanes] = {execute, operands};
+void join_wave(void (*execute)(), void* operands, bool needs_whole_wave = false) {
+  posted[threadIdx.x % kLanes] = {execute, operands, needs_whole_wave};
   yield(kAtWave);
 }
 
@@ -196,9 +204,11 @@ void emulate_await(int pending) {
 
 // `ends` closes with a null. Returns what went wrong, or null.
 const char* run_grid(void (*entry)(char* const*), char* const* starts, char* const* ends,
-                     int blocks, int threads, int shared_bytes, char* const* shared_memory_bounds) {
+                     int blocks, int threads, int shared_bytes, char* const* shared_memory_bounds,
+                     int lanes_of_wave) {
   if (shared_bytes > kMaxSharedBytes) return "too much shared memory";
   dynamic_bytes = shared_bytes;
+  wave_size = lanes_of_wave;
   kernel = entry;
   buffers = starts;
   buffer_ends = ends;

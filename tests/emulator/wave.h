@@ -1,5 +1,6 @@
 // Instructions that a wave executes together. This follows scheduler.cc in one translation unit.
-// The lane layouts are those of the PTX ISA's sections on ldmatrix and on mma's m16n8 shapes.
+// The lane layouts are those of the PTX ISA's sections on ldmatrix and on mma's m16n8 shapes, and
+// those that AMD's matrix instruction calculator documents for CDNA 2 and 3 and for RDNA 3.
 
 namespace {
 
@@ -18,6 +19,7 @@ struct MatrixProduct {
   float* c;
   const unsigned *a, *b;
   int type;
+  int shared;  // MFMA's ABID
 };
 
 void execute_shuffle() {
@@ -78,6 +80,39 @@ void execute_mma() {
   }
 }
 
+double dot(const unsigned* a, const unsigned* b, int depth, int type) {
+  double sum = 0;
+  for (int k = 0; k < depth; ++k)
+    sum += double(decode(a[k / 2], k % 2, type)) * decode(b[k / 2], k % 2, type);
+  return sum;
+}
+
+// Row i of a block's A is in lane 4 * block + i, column j of its B in lane 4 * block + j, and
+// element (i, j) of its C in register i of the latter. With CBSZ = 2, four blocks share one's A.
+// So the 32 lanes here need nothing from the wave's other 32.
+void execute_mfma() {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const MatrixProduct& own = operands_of<MatrixProduct>(lane);
+    const int block_of_a = lane / 4 / 4 * 4 + own.shared;
+    for (int i = 0; i < 4; ++i)
+      own.c[i] += dot(operands_of<MatrixProduct>(4 * block_of_a + i).a, own.b, 4, own.type);
+  }
+}
+
+// Row i of A is in lane i and column j of B in lane j, and both again 16 lanes on. Element (i, j)
+// of C is in register i / 2 of lane 16 * (i % 2) + j.
+void execute_wmma() {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const MatrixProduct& own = operands_of<MatrixProduct>(lane);
+    const MatrixProduct& twin = operands_of<MatrixProduct>(lane ^ 16);
+    const bool is_defined = !memcmp(own.a, twin.a, 32) && !memcmp(own.b, twin.b, 32);
+    for (int i = lane / 16; i < 16; i += 2) {
+      const double product = dot(operands_of<MatrixProduct>(i).a, own.b, 16, own.type);
+      own.c[i / 2] += is_defined ? product : __builtin_nan("");
+    }
+  }
+}
+
 }  // namespace
 
 extern "C" {
@@ -107,5 +142,15 @@ void emulate_ldmatrix(char* row, unsigned* words, int count, bool transposed) {
 void emulate_mma(float* c, const unsigned* a, const unsigned* b, int type) {
   MatrixProduct operands = {c, a, b, type};
   join_wave(execute_mma, &operands);
+}
+
+void emulate_mfma(float* c, const unsigned* a, const unsigned* b, int type, int shared) {
+  MatrixProduct operands = {c, a, b, type, shared};
+  join_wave(execute_mfma, &operands, true);
+}
+
+void emulate_wmma(float* c, const unsigned* a, const unsigned* b, int type) {
+  MatrixProduct operands = {c, a, b, type};
+  join_wave(execute_wmma, &operands);
 }
 }
