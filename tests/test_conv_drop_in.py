@@ -206,6 +206,7 @@ def test_arguments_mean_what_they_do_in_lax(shapes, arguments):
         ((3, 1), "VALID", {"rhs_dilation": (1, 2)}),
         ((2, 3), ((1, 0), (2, 1)), {}),
         ((2, 2), ((1, 0), (0, 1)), {"use_consistent_padding": True}),
+        ((2, 2), ["SAME", (0, 1)], {"use_consistent_padding": True}),
         ((2, 1), "SAME", {"dimension_numbers": ("NHWC", "WHIO", "NCHW")}),
     ],
 )
@@ -227,6 +228,7 @@ def test_conv_transpose(strides, padding, options, transpose_kernel):
         (None, "highest", False),
         (None, "tensorfloat32", True),
         ("default", "highest", True),
+        (None, "F32_F32_F32", True),
     ],
 )
 def test_precision_decides_tf32(precision, default, allowed):
@@ -284,6 +286,17 @@ def test_preferred_element_type(dtype, preferred):
     for actual, expected in zip(ours, gradients(lax.conv_general_dilated), strict=True):
         assert actual.dtype == expected.dtype
         assert relative_error(actual, expected) < error_bound(dtype, preferred or dtype)
+
+
+@pytest.mark.parametrize("preferred", [None, jnp.float32])
+@pytest.mark.parametrize("w_dtype", [None, jnp.float32])
+def test_the_result_is_weakly_typed_where_that_of_lax_is(w_dtype, preferred):
+    arguments = jnp.full((1, 2, 4), 1.0), jnp.full((3, 2, 2), 0.5, w_dtype), (1,), "SAME"
+    ours, theirs = (
+        module.conv_general_dilated(*arguments, preferred_element_type=preferred)
+        for module in (jaxdnn, lax)
+    )
+    assert jax.typeof(ours) == jax.typeof(theirs)
 
 
 def test_symbolic_shapes_go_to_xla():

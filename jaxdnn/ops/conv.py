@@ -115,7 +115,8 @@ def _abstract_eval(
     lowering.anticipate(problem, engine)
     placed = second if first.sharding.mesh.empty else first
     shape = problem.conv.shapes(problem.role)[2]
-    return placed.update(shape=shape, dtype=problem.out_dtype, weak_type=False)
+    weak_type = first.weak_type and second.weak_type
+    return placed.update(shape=shape, dtype=problem.out_dtype, weak_type=weak_type)
 
 
 # The three roles are the partial derivatives of one trilinear form, sum(y * fprop(x, w)). So the

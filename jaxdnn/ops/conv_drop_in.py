@@ -83,7 +83,7 @@ def conv_transpose(
     name = "conv_transpose"
     arguments = (
         ("strides", _steps(name, "strides", strides)),
-        ("padding", _padding(name, padding)),
+        ("padding", _padding(name, padding, names_per_axis=use_consistent_padding)),
         ("rhs_dilation", _steps(name, "rhs_dilation", rhs_dilation, optional=True)),
         ("dimension_numbers", _dimension_numbers(dimension_numbers)),
         ("transpose_kernel", bool(transpose_kernel)),
@@ -149,11 +149,17 @@ def _count(function: str, name: str, value: Any) -> int:
         raise TypeError(f"{function}: {name} must be an integer, got {value!r}.") from None
 
 
-def _padding(function: str, padding: Any) -> Padding:
+def _pair(low: Any, high: Any) -> tuple[int, int]:
+    return operator.index(low), operator.index(high)
+
+
+def _padding(function: str, padding: Any, names_per_axis: bool = False) -> str | tuple[Any, ...]:
     if isinstance(padding, str) and padding.upper() in ("SAME", "SAME_LOWER", "VALID"):
         return padding
     try:
-        return tuple((operator.index(low), operator.index(high)) for low, high in padding)
+        return tuple(
+            axis if names_per_axis and isinstance(axis, str) else _pair(*axis) for axis in padding
+        )
     except (TypeError, ValueError):
         raise ValueError(
             f"{function}: padding takes 'SAME', 'SAME_LOWER', 'VALID', or a (low, high) pair of "
