@@ -150,8 +150,10 @@ class pygraph(Graph):
 
     def _conv(self, method: Any, first: Any, second: Any, vectors: Any, options: Any) -> Any:
         """cuDNN's vectors may come by position, and an empty one means the default."""
+        if vectors and isinstance(vectors[-1], convolution_mode):
+            *vectors, options["convolution_mode"] = vectors
         names = ["padding"] if len(vectors) <= 3 else ["pre_padding", "post_padding"]
-        names += ["stride", "dilation", "convolution_mode"]
+        names += ["stride", "dilation"]
         options = dict(zip(names[: len(vectors)], vectors, strict=True), **options)
         given = {k: v for k, v in options.items() if not (isinstance(v, list | tuple) and not v)}
         return method(first, second, **given)

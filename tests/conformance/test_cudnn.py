@@ -76,6 +76,15 @@ def test_wgrad_takes_the_image_first():
     assert (g.nodes[0].get_x().uid, dw.dim) == (5, [4, 3, 3])
 
 
+@pytest.mark.parametrize("paddings", [([2],), ([2], [0])])
+def test_the_mode_may_follow_either_form_of_padding(paddings):
+    g, mode = new_graph(), cudnn.convolution_mode.CONVOLUTION
+    g.conv_fprop(g.tensor([2, 3, 9]), g.tensor([4, 3, 2]), *paddings, [3], [4], mode)
+    (node,) = g.nodes
+    assert (node.get_pre_padding(), node.get_post_padding()) == (paddings[0], paddings[-1])
+    assert (node.get_stride(), node.get_dilation(), node.get_convolution_mode()) == ([3], [4], mode)
+
+
 def test_batchnorm_with_scalars_passed_by_value():
     g = new_graph()
     x = g.tensor(dim=[4, 3, 2, 2], stride=[12, 1, 6, 3])
