@@ -12,6 +12,7 @@ import pytest
 
 import jaxdnn
 from jaxdnn import ConvolutionMode, DataType, ErrorCode, Graph, GraphError, TensorAttributes
+from jaxdnn.graph.formats.schema import NODE_TABLES
 from jaxdnn.graph.nodes import KINDS
 from jaxdnn.graph.nodes.pointwise import input_count
 from jaxdnn.testing import max_across_nodes
@@ -280,6 +281,22 @@ def test_binary_slots_and_stored_numbers():
     assert (node.get_dy().uid, node.get_dw().uid, node.get_compute_data_type()) == (8, 9, BFLOAT16)
     assert (node.get_post_padding(), node.get_dilation()) == ([1], [3])
     assert node.get_convolution_mode() is ConvolutionMode.CONVOLUTION
+
+
+def test_an_older_binary_node_has_no_slot_for_its_compute_type():
+    h = ByHand()
+    tensors = [h.table(("Int64", uid), None, ("Int8", 1), h.longs(1), h.longs(3)) for uid in (4, 5)]
+    exp = h.table(("Int8", 16), *[None] * 4, ("Int64", 4), None, None, ("Int64", 5))
+    (node,) = Graph.deserialize(h.graph(tensors, [h.table(None, ("Uint8", 2), exp)])).nodes
+    assert (node.get_mode().name, node.get_in_0().uid, node.get_out_0().uid) == ("EXP", 4, 5)
+    assert node.get_compute_data_type() is DataType.NOT_SET
+
+
+def test_a_present_node_without_attributes_is_not_taken_for_an_older_one():
+    h, tags = ByHand(), range(9, 17)
+    nodes = [h.table(None, ("Int8", 2), ("Uint8", tag)) for tag in tags]
+    loaded = Graph.deserialize(h.graph([], nodes)).nodes
+    assert [node.table for node in loaded] == [NODE_TABLES[tag] for tag in tags]
 
 
 def test_other_kinds_of_node_load_but_neither_build_nor_save():

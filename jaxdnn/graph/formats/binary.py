@@ -11,6 +11,7 @@ from flatbuffers.table import Table
 
 from jaxdnn.graph.formats.schema import (
     GRAPH,
+    NODE,
     NODE_TABLES,
     STORED_ORDER,
     VALUE_STRUCTS,
@@ -146,16 +147,24 @@ def _vector(table: Table, position: int, item_size: int, extra: int = 0) -> byte
     return table.Bytes[start:end]
 
 
+def _is_older_node(node: Table) -> bool:
+    """With no compute type, its third slot is the attributes' offset, not their one-byte tag."""
+    second, third, fourth = (_position(node, index) for index in (1, 2, 3))
+    return bool(second and third and not fourth and third % 4 == 0 and second != third + 1)
+
+
 def _read_table(table: Table, slots: Sequence[Slot]) -> Record:
-    record = {}
+    record = {slot.key: slot.default for slot in slots}
+    if slots is NODE and _is_older_node(table):
+        slots = [slot for slot in NODE if slot.key != "compute_data_type"]
     for index, slot in _indexed(slots):
         position = _position(table, index)
         if isinstance(slot.kind, Union):
             tag = table.Get(number_types.Uint8Flags, position) if position else 0
             read = _read_attributes if slot.kind is Union.ATTRIBUTES else _read_scalar
             record[slot.key] = read(table, tag, _position(table, index + 1))
-        else:
-            record[slot.key] = _read_value(table, position, slot) if position else slot.default
+        elif position:
+            record[slot.key] = _read_value(table, position, slot)
     return record
 
 
