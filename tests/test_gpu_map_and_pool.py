@@ -62,6 +62,7 @@ MAPS = [
     mapped(2, (5, 7), 1000, every_broadcast, F16),
     mapped(5, (3, 3), 2048, statistics, BF16),
     mapped(3, (41, 37), 3, every_broadcast, F32, first=True),
+    mapped(5, (24, 19), 3, every_broadcast, BF16, first=True),
     mapped(7001, (), 1, only_sums, BF16),
     mapped(2, (3, 4, 5), 262, two_tensors, F32),
     mapped(1, (1,), 8 * 131, scale_shift_relu, BF16),

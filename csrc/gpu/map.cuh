@@ -1,6 +1,7 @@
 // Runs a pointwise program over a (pixels, channels) tensor, at the speed of memory.
 // The kParts blocks of a channel tile take chunks of kUnroll x kRows pixels in turn. A thread loads
 // all its pixels of a chunk before it uses the first.
+// In planes a block has one channel, and what counts as a pixel is a run of kRun of them.
 #pragma once
 
 #include "lanes.cuh"
@@ -11,9 +12,10 @@ template <class Config>
 DEVICE void map(const Buffers& buffers) {
   using Program = typename Config::Program;
   using Index = typename Program::Index;
-  using Work = Pointwise<Program, Config::kVector>;
+  constexpr int kRun = Config::kRun, kElements = Config::kVector * kRun;
+  using Work = Pointwise<Program, kElements, Program::kPlanar>;
   constexpr int kRows = Config::kRows, kUnroll = Config::kUnroll, kChunk = kUnroll * kRows;
-  constexpr Index kPixels = Config::kPixels, kWholeChunks = kPixels / kChunk;
+  constexpr Index kPixels = Config::kPixels / kRun, kWholeChunks = kPixels / kChunk;
 
   const Lane<Config> lane(blockIdx.x);
   typename Work::Sums sums;
@@ -21,16 +23,16 @@ DEVICE void map(const Buffers& buffers) {
     const auto constants = Work::load_constants(buffers, lane.channel);
     const auto run = [&](auto count, Index first) {
       constexpr int kCount = decltype(count)::value;
-      const float no_anchor[Config::kVector] = {};
+      const float no_anchor[kElements] = {};
       typename Work::Loaded loaded[kCount];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        Work::load(buffers, first + i * kRows, lane.channel, loaded[i]);
+        Work::load(buffers, (first + i * kRows) * kRun, lane.channel, loaded[i]);
       }
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const auto outputs = Work::apply(constants, loaded[i], no_anchor, sums);
-        Work::store(buffers, first + i * kRows, lane.channel, outputs);
+        Work::store(buffers, (first + i * kRows) * kRun, lane.channel, outputs);
       }
     };
 
@@ -49,7 +51,14 @@ DEVICE void map(const Buffers& buffers) {
       }
     }
   }
-  lane.template store_sums<Program>(buffers, sums);
+
+  typename Pointwise<Program, Config::kVector>::Sums totals;
+#pragma unroll
+  for (int i = 0; i < kElements; ++i) {
+#pragma unroll
+    for (int sum = 0; sum < Program::kSums; ++sum) totals.at[i / kRun][sum] += sums.at[i][sum];
+  }
+  lane.template store_sums<Program>(buffers, totals);
 }
 
 }  // namespace jaxdnn

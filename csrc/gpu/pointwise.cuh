@@ -1,6 +1,7 @@
 // Runs a generated pointwise program (a prologue or an epilogue) on kVector neighbouring channels
 // of one pixel. Pixels count through the whole batch. Tensors have their channels last, unless the
 // program is kPlanar: then a vector is single elements, and lanes should be on neighbouring pixels.
+// With kAlongPixels, a planar program's vector is neighbouring pixels of one channel instead.
 // The steps are separate so that a kernel can hoist the constants and keep many loads in flight.
 #pragma once
 
@@ -18,7 +19,7 @@ struct Tensor {
   constexpr bool is_full() const { return by_sample && by_pixel && by_channel; }
 };
 
-template <class Program, int kVector>
+template <class Program, int kVector, bool kAlongPixels = false>
 struct Pointwise {
   using Index = typename Program::Index;
   static_assert(Program::kPlanar || Program::kChannels % kVector == 0);
@@ -57,7 +58,14 @@ struct Pointwise {
   template <int kInput>
   static DEVICE void load_input(const Buffers& buffers, Index pixel, int channel, u32* words) {
     constexpr Tensor kTensor = Program::input(kInput);
-    if constexpr (Program::kPlanar && kTensor.by_pixel && kTensor.by_channel) {
+    if constexpr (kAlongPixels) {
+      constexpr Index kPixels = Program::kSamplePixels;
+      Index index = kTensor.by_sample ? pixel / kPixels : 0;
+      if (kTensor.by_channel) index = index * Program::kChannels + channel;
+      if (kTensor.by_pixel) index = index * kPixels + pixel % kPixels;
+      constexpr int kCount = kTensor.by_pixel ? kVector : 1;
+      return load_words<kTensor.type, kCount>(buffers.at[kTensor.buffer], index, words);
+    } else if constexpr (Program::kPlanar && kTensor.by_pixel && kTensor.by_channel) {
       const Index index =
           planar_index(kTensor.by_sample ? pixel : pixel % Program::kSamplePixels, channel);
       return load_planar<kTensor.type>(buffers.at[kTensor.buffer], index, words);
@@ -74,7 +82,8 @@ struct Pointwise {
   template <int kInput>
   static DEVICE float element(const u32* words, int i) {
     constexpr Tensor kTensor = Program::input(kInput);
-    return unpack<kTensor.type>(words, kTensor.by_channel ? i : 0);
+    const bool is_vector = kAlongPixels ? kTensor.by_pixel : kTensor.by_channel;
+    return unpack<kTensor.type>(words, is_vector ? i : 0);
   }
 
   // The inputs that are the same at every pixel.
@@ -138,7 +147,10 @@ struct Pointwise {
     static_for<Program::kOutputs>([&](auto output) {
       constexpr int kOutput = decltype(output)::value;
       constexpr Tensor kTensor = Program::output(kOutput);
-      if constexpr (kTensor.buffer >= 0 && Program::kPlanar) {
+      if constexpr (kAlongPixels) {
+        store_floats<kTensor.type, kVector>(buffers.at[kTensor.buffer],
+                                            planar_index(pixel, channel), outputs.at[kOutput]);
+      } else if constexpr (kTensor.buffer >= 0 && Program::kPlanar) {
 #pragma unroll
         for (int i = 0; i < kVector; ++i) {
           store_floats<kTensor.type, 1>(

@@ -32,6 +32,14 @@ class Layout:
     members: set[Node] = dataclasses.field(default_factory=set)
     # For each of them, the arguments that lie as it does, element by element.
     aligned: dict[Node, list[Node]] = dataclasses.field(default_factory=dict)
+    # Whether a convolution or a pool wants channels last.
+    has_anchors: bool = False
+
+    def lies_in_planes(self, place: View) -> bool:
+        """Whether the node's own order is N, C, spatial, and nothing here asks for another."""
+        channels, pixels = len(place.shape) - 1, [axis for axis in place.axes if axis != 0]
+        in_order = pixels[:1] == [channels] and pixels[1:] == sorted(pixels[1:])
+        return not self.has_anchors and in_order and len(pixels) > 1 and 0 not in place.axes[1:]
 
     def is_channel_sum(self, node: Node) -> bool:
         """Whether it adds up all of an activation's samples and pixels."""
@@ -79,6 +87,7 @@ def lay_out(graph: Graph, device: Device, engine: str | None) -> Layout:
     for node in graph.nodes:
         if node.kind is Kind.SUM and _became_pool(node, layout, device, engine):
             spread(layout.places[node])
+    layout.has_anchors = any(node.kind is Kind.ANCHOR for node in graph.nodes)
     for node in layout.members:
         args = (arg.cast(arg.node.dtype) for arg in layout.places[node].inputs())
         layout.aligned[node] = [arg.node for arg in args if layout.places.get(arg.node) == arg]

@@ -12,6 +12,12 @@ class MapProblem:
 
     tensor: Activation
     program: Program
+    # XLA most likely holds the arrays with channels first, though `tensor` lists them otherwise.
+    lies_in_planes: bool = False
+
+    @property
+    def is_planar(self) -> bool:
+        return self.lies_in_planes or self.tensor.is_planar
 
     @property
     def bytes_moved(self) -> int:

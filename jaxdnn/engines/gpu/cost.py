@@ -47,8 +47,13 @@ def partial_sums_seconds(device: Device, parts: int, elements: int) -> float:
     return LAUNCH_SECONDS + 8 * parts * elements / device.bandwidth if elements else 0
 
 
+def copy_seconds(device: Device, size: int) -> float:
+    """For XLA to put so many bytes in another order."""
+    return LAUNCH_SECONDS + 2 * size / (0.85 * device.bandwidth)
+
+
 def transpose_seconds(device: Device, tensor: Activation, itemsize: int) -> float:
     """For XLA to give a kernel this tensor with channels last, or to take it back."""
     if tensor.lies_as(tensor.channels_last):
         return 0
-    return LAUNCH_SECONDS + 2 * tensor.elements * itemsize / (0.85 * device.bandwidth)
+    return copy_seconds(device, tensor.elements * itemsize)
