@@ -69,7 +69,7 @@ struct Gather {
 
   template <class Axis>
   static DEVICE bool in_source(Index at) {
-    return (at >= 0) & (at < Axis::kSourceSize);
+    return is_below(at, Index(Axis::kSourceSize));
   }
 
   static DEVICE bool in_source(Point at) {

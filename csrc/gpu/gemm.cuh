@@ -1,16 +1,12 @@
-// A block's share of a float32 matrix product: a kTileM x kTileN tile, kTileK deep at each step.
-// Operands go from global memory into registers while the step before is multiplied, and then as
-// floats into one of two shared buffers. A thread owns kThreadM x kThreadN results in 4 x 4 pieces,
-// spread out so that neighbouring threads read neighbouring 16 bytes.
+// A block's share of a matrix product: a kTileM x kTileN tile, kTileK deep at each step. Operands
+// pass through kStages buffers in shared memory. One that needs no conversion is copied there
+// directly, several steps ahead; any other waits in registers while the step before is multiplied.
 #pragma once
 
-#include "elements.cuh"
+#include "gemm_products.cuh"
+#include "pointwise.cuh"
 
 namespace jaxdnn {
-
-constexpr int kPiece = 4;
-// Shifts the banks from one row to the next, for transposing stores, and keeps rows aligned.
-constexpr int kRowPad = 4;
 
 // Shares kLines lines of kWidth elements out: a thread takes the same vector of several lines.
 template <int kThreads, int kLines, int kWidth, int kVector>
@@ -28,124 +24,155 @@ struct TileShare {
 template <class Config, int kExtent, int kVector, bool kAlongDepth>
 struct OperandShare : TileShare<Config::kThreads, kAlongDepth ? kExtent : Config::kTileK,
                                 kAlongDepth ? Config::kTileK : kExtent, kVector> {
-  static DEVICE void put(float (*tile)[kExtent + kRowPad], int i, const float* values) {
+  using Tile = typename Products<Config>::template Tile<kExtent, kAlongDepth>;
+  static constexpr int kVectorBytes = kVector * size_of(Config::kType);
+  static constexpr bool kCanCopy = Config::kOnUnits && kVectorBytes >= 4;
+
+  static DEVICE void copy(u8* tile, int i, const void* from, bool inside) {
+    if (!OperandShare::has(i)) return;
+    u8* first = Tile::at(tile, OperandShare::line(0), OperandShare::column());
+    copy_async<kVectorBytes>(Tile::at(first, i * OperandShare::kRows, 0), from, inside);
+  }
+
+  static DEVICE void put(u8* tile, int i, const float* values) {
     if (!OperandShare::has(i)) return;
     const int line = OperandShare::line(i), column = OperandShare::column();
-    if constexpr (kAlongDepth) {
+    if constexpr (Tile::kTransposes) {
 #pragma unroll
-      for (int j = 0; j < kVector; ++j) tile[column + j][line] = values[j];
+      for (int j = 0; j < kVector; ++j)
+        store_floats<Tile::kType, 1>(Tile::at(tile, column + j, line), 0, values + j);
     } else {
-      store_floats<Type::float32, kVector>(tile[line], column, values);
+      store_floats<Tile::kType, kVector>(Tile::at(tile, line, column), 0, values);
+    }
+  }
+};
+
+// The share of an activation, which may have a prologue.
+template <class Config, class Program, int kExtent, int kVector, bool kAlongDepth>
+struct ActivationShare {
+  using Share = OperandShare<Config, kExtent, kVector, kAlongDepth>;
+  using Reader = Operand<Program, kVector>;
+  static constexpr bool kIsAsync =
+      Share::kCanCopy && Program::kIsPlainLoad && Program::input(0).type == Config::kType;
+
+  typename Reader::Fetched fetched[Share::kCount];
+
+  DEVICE void fetch(const Buffers& buffers, u8* tile, int i, bool inside,
+                    typename Config::Index pixel, int channel) {
+    if constexpr (kIsAsync) {
+      constexpr int kBuffer = Program::input(0).buffer;
+      const auto index = pixel * Program::kChannels + channel;
+      Share::copy(tile, i, element_address<Config::kType>(buffers.at[kBuffer], index), inside);
+    } else {
+      fetched[i] = Reader::fetch(buffers, inside & Share::has(i), pixel, channel);
+    }
+  }
+
+  DEVICE void stage(const Buffers& buffers, u8* tile, int channel) const {
+    if constexpr (!kIsAsync) {
+      const Reader reader(buffers, channel);
+#pragma unroll
+      for (int i = 0; i < Share::kCount; ++i) Share::put(tile, i, reader.values(fetched[i]).at);
     }
   }
 };
 
 template <class Config>
 struct Gemm {
-  static constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kTileK = Config::kTileK;
-  static constexpr int kThreadM = Config::kThreadM, kThreadN = Config::kThreadN;
-  static constexpr int kThreadsM = kTileM / kThreadM, kThreadsN = kTileN / kThreadN;
-  static constexpr int kSlabM = kThreadsM * kPiece, kSlabN = kThreadsN * kPiece;
-  static_assert(kThreadsM * kThreadsN == Config::kThreads);
+  using Results = Products<Config>;
+  static constexpr int kTileK = Config::kTileK, kStages = Config::kStages;
+  static constexpr int kSlabM = Results::kSlabM, kVector = Config::kResultVector;
+  using ResultShare = TileShare<Config::kThreads, kSlabM, Config::kTileN, kVector>;
 
-  using ResultShare = TileShare<Config::kThreads, kSlabM, kTileN, Config::kResultVector>;
+  Results results;
 
-  union alignas(16) Shared {
-    struct {
-      float a[2][kTileK][kTileM + kRowPad];
-      float b[2][kTileK][kTileN + kRowPad];
-    } tiles;
-    float slab[kSlabM][kTileN + kRowPad];
-    float scratch[Config::kThreads * Config::kResultVector];
-  };
-
-  float sums[kThreadM][kThreadN] = {};
-
-  // An operand has fetch(first depth of a step), and stage(tile) for what it last fetched.
+  // An operand has fetch(first depth of a step, tile), and stage(tile) for what it last fetched.
+  // It must bear being fetched a few steps past the end.
   template <class A, class B>
-  DEVICE void multiply(Shared& shared, A& a, B& b, int steps) {
-    // A long sum is moved aside every kFlushSteps steps, before its rounding errors grow.
-    float totals[kThreadM][kThreadN] = {};
+  DEVICE void multiply(A& a, B& b, int steps) {
+    using TileA = typename A::Share::Tile;
+    using TileB = typename B::Share::Tile;
+    constexpr int kStageBytes = TileA::kBytes + TileB::kBytes;
+    static_assert(kStages * kStageBytes <= Config::kSharedBytes);
+    static_assert(kStages == 2 || (A::kIsAsync && B::kIsAsync));
+
 #pragma unroll 1
-    for (int step = 0; step <= steps; ++step) {
-      if (step < steps) {
-        a.fetch(step * kTileK);
-        b.fetch(step * kTileK);
-      }
-      if (step > 0) multiply_tiles(shared, (step - 1) % 2);
-      if constexpr (Config::kFlushSteps > 0) {
-        if (step % Config::kFlushSteps == 0) move(sums, totals);
-      }
-      if (step < steps) {
-        a.stage(shared.tiles.a[step % 2]);
-        b.stage(shared.tiles.b[step % 2]);
-      }
-      __syncthreads();
+    for (int step = 0; step < kStages - 1; ++step) {
+      u8* tiles = shared_memory() + step * kStageBytes;
+      a.fetch(step * kTileK, tiles);
+      b.fetch(step * kTileK, tiles + TileA::kBytes);
+      commit_copies();
     }
-    if constexpr (Config::kFlushSteps > 0) move(totals, sums);
+    // A long sum is moved aside every kFlushSteps steps, before its rounding errors grow.
+    Results totals;
+    int current = 0, idle = (kStages - 1) * kStageBytes;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      u8 *tiles = shared_memory() + current, *next = shared_memory() + idle;
+      a.stage(tiles);
+      b.stage(tiles + TileA::kBytes);
+      await_copies<kStages - 2>();
+      __syncthreads();  // this step's tiles are whole, and the last step's are no longer being read
+      const int ahead = (step + kStages - 1) * kTileK;
+      // Copies that have time are started among the products, which hide their addressing.
+      constexpr bool kHasTime = kStages > 2;
+      if constexpr (!kHasTime) {
+        a.fetch(ahead, next);
+        b.fetch(ahead, next + TileA::kBytes);
+      }
+      results.template multiply<TileA, TileB>(tiles, tiles + TileA::kBytes, [&](int part) {
+        if (kHasTime && part == 0) {
+          a.fetch(ahead, next);
+          b.fetch(ahead, next + TileA::kBytes);
+        }
+      });
+      commit_copies();
+      if constexpr (Config::kFlushSteps > 0) {
+        if ((step + 1) % Config::kFlushSteps == 0) move(results, totals);
+      }
+      idle = current;
+      current = current == (kStages - 1) * kStageBytes ? 0 : current + kStageBytes;
+    }
+    if constexpr (Config::kFlushSteps > 0) move(totals, results);
+    await_copies();
   }
 
-  // Calls visit(row of the tile, values) for the vectors in the thread's `ResultShare::column()`.
-  // The detour through shared memory gives whole vectors, and a loop that need not be unrolled.
-  template <class Visit>
-  DEVICE void for_results(Shared& shared, Visit&& visit) const {
+  // Calls visit(prepare(row of the tile), values) for the vectors in `ResultShare::column()`, with
+  // kResultBatch rows prepared at a time so that their loads overlap. The detour through shared
+  // memory gives whole vectors, and a loop that need not be unrolled.
+  template <class Prepare, class Visit>
+  DEVICE void for_results(Prepare&& prepare, Visit&& visit) const {
+    using Slab = typename Results::Slab;
+    constexpr int kRows = ResultShare::kRows, kBatch = Config::kResultBatch;
+    static_assert(Slab::kBytes <= Config::kSharedBytes);
+    static_assert(kBatch == 1 || kSlabM % (kBatch * kRows) == 0);
 #pragma unroll
-    for (int slab = 0; slab < kThreadM / kPiece; ++slab) {
-      if (slab > 0) __syncthreads();
-#pragma unroll
-      for (int i = 0; i < kPiece; ++i) {
-#pragma unroll
-        for (int j = 0; j < kThreadN; j += kPiece) {
-          store_floats<Type::float32, kPiece>(shared.slab[first_m() + i],
-                                              j / kPiece * kSlabN + first_n(),
-                                              &sums[slab * kPiece + i][j]);
-        }
-      }
+    for (int slab = 0; slab < Config::kTileM / kSlabM; ++slab) {
+      __syncthreads();
+      results.put_slab(shared_memory(), slab);
       __syncthreads();
 #pragma unroll 1
-      for (int row = ResultShare::line(0); row < kSlabM; row += ResultShare::kRows) {
-        float values[Config::kResultVector];
-        load_floats<Type::float32, Config::kResultVector>(shared.slab[row], ResultShare::column(),
-                                                          values);
-        visit(slab * kSlabM + row, values);
+      for (int row = ResultShare::line(0); row < kSlabM; row += kBatch * kRows) {
+        decltype(prepare(0)) prepared[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) prepared[i] = prepare(slab * kSlabM + row + i * kRows);
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          float values[kVector];
+          const u8* vector = Slab::at(shared_memory(), row + i * kRows, ResultShare::column());
+          load_floats<Type::float32, kVector>(vector, 0, values);
+          visit(prepared[i], values);
+        }
       }
     }
   }
 
  private:
-  static DEVICE int first_m() { return threadIdx.x / kThreadsN * kPiece; }
-  static DEVICE int first_n() { return threadIdx.x % kThreadsN * kPiece; }
-
-  DEVICE void multiply_tiles(const Shared& shared, int buffer) {
-#pragma unroll 8
-    for (int k = 0; k < kTileK; ++k) {
-      float a[kThreadM], b[kThreadN];
+  static DEVICE void move(Results& from, Results& to) {
 #pragma unroll
-      for (int i = 0; i < kThreadM; i += kPiece) {
-        load_floats<Type::float32, kPiece>(shared.tiles.a[buffer][k],
-                                           i / kPiece * kSlabM + first_m(), a + i);
-      }
-#pragma unroll
-      for (int j = 0; j < kThreadN; j += kPiece) {
-        load_floats<Type::float32, kPiece>(shared.tiles.b[buffer][k],
-                                           j / kPiece * kSlabN + first_n(), b + j);
-      }
-#pragma unroll
-      for (int i = 0; i < kThreadM; ++i) {
-#pragma unroll
-        for (int j = 0; j < kThreadN; ++j) sums[i][j] += a[i] * b[j];
-      }
-    }
-  }
-
-  static DEVICE void move(float (*from)[kThreadN], float (*to)[kThreadN]) {
-#pragma unroll
-    for (int i = 0; i < kThreadM; ++i) {
-#pragma unroll
-      for (int j = 0; j < kThreadN; ++j) {
-        to[i][j] += from[i][j];
-        from[i][j] = 0;
-      }
+    for (int i = 0; i < Config::kThreadM * Config::kThreadN; ++i) {
+      to.result(i) += from.result(i);
+      from.result(i) = 0;
     }
   }
 };

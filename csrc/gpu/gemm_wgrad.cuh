@@ -17,32 +17,32 @@ template <class Config, class Program, int kExtent, int kVector, bool kIsSource>
 struct PixelOperand {
   using Index = typename Config::Index;
   using Geometry = Gather<Config>;
-  using Share = OperandShare<Config, kExtent, kVector, false>;
+  using Activation = ActivationShare<Config, Program, kExtent, kVector, false>;
+  using Share = typename Activation::Share;
+  static constexpr bool kIsAsync = Activation::kIsAsync;
 
-  Operand<Program, kVector> operand;
+  const Buffers& buffers;
+  int channel;
   bool has_channels;
   Index first_pixel;
   typename Geometry::Tap tap;
-  typename Operand<Program, kVector>::Fetched fetched[Share::kCount];
+  Activation activation;
 
-  DEVICE void fetch(int first_k) {
+  DEVICE void fetch(int first_k, u8* tile) {
 #pragma unroll
     for (int i = 0; i < Share::kCount; ++i) {
       Index pixel = first_pixel + first_k + Share::line(i);
-      bool inside = Share::has(i) & has_channels & (pixel < Geometry::kPositions);
+      bool inside = has_channels & (pixel < Geometry::kPositions);
       if constexpr (kIsSource) {
         const auto at = Geometry::source(Geometry::position(pixel), tap);
         inside &= Geometry::in_source(at);
         pixel = Geometry::source_pixel(at);
       }
-      fetched[i] = operand.fetch(inside, pixel);
+      activation.fetch(buffers, tile, i, inside, pixel, channel);
     }
   }
 
-  DEVICE void stage(float (*tile)[kExtent + kRowPad]) const {
-#pragma unroll
-    for (int i = 0; i < Share::kCount; ++i) Share::put(tile, i, operand.values(fetched[i]).at);
-  }
+  DEVICE void stage(u8* tile) const { activation.stage(buffers, tile, channel); }
 };
 
 template <class Config>
@@ -57,7 +57,6 @@ DEVICE void gemm_wgrad(const Buffers& buffers) {
   constexpr int kSizeM = Config::kTaps * kSourceChannels, kSizeN = Config::kTargetChannels;
   constexpr int kTilesM = ceil_div(kSizeM, Config::kTileM);
   constexpr int kTilesN = ceil_div(kSizeN, Config::kTileN);
-  __shared__ typename Gemm<Config>::Shared shared;
 
   const int first_n = blockIdx.x % kTilesN * Config::kTileN;
   const int first_m = blockIdx.x / kTilesN % kTilesM * Config::kTileM;
@@ -67,17 +66,15 @@ DEVICE void gemm_wgrad(const Buffers& buffers) {
 
   const int source_m = first_m + Source::Share::column();
   const int target_n = first_n + Target::Share::column();
-  Source source{{buffers, group * kSourceChannels + source_m % kSourceChannels},
-                source_m < kSizeM,
-                first_pixel,
-                Geometry::tap({}, source_m / kSourceChannels)};
-  Target target{{buffers, group * kSizeN + target_n % kSizeN}, target_n < kSizeN, first_pixel};
+  Source source{buffers, group * kSourceChannels + source_m % kSourceChannels, source_m < kSizeM,
+                first_pixel, Geometry::tap({}, source_m / kSourceChannels)};
+  Target target{buffers, group * kSizeN + target_n % kSizeN, target_n < kSizeN, first_pixel};
   Gemm<Config> gemm;
-  gemm.multiply(shared, source, target, Config::kSteps);
+  gemm.multiply(source, target, Config::kSteps);
 
   const int n = first_n + Gemm<Config>::ResultShare::column();
-  gemm.for_results(shared, [&](int row, const float* values) {
-    const int m = first_m + row;
+  const auto prepare = [&](int row) { return first_m + row; };
+  gemm.for_results(prepare, [&](int m, const float* values) {
     if (m >= kSizeM || n >= kSizeN) return;
     const Index index = Index(part) * Config::kWeightCount + Index(group) * Config::kGroupStride +
                         Geometry::tap({}, m / kSourceChannels).index +

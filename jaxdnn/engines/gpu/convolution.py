@@ -30,8 +30,13 @@ class Side(NamedTuple):
     program: Program  # the prologue, or the epilogue of a result
 
 
-def sides(problem: ConvProblem) -> tuple[Side, Side]:
-    conv, strides = problem.conv, problem.conv.w_strides()
+def uses_matrix_units(problem: ConvProblem, device: Device) -> bool:
+    return device.matrix_flops > 0 and (problem.dtype != FLOAT32 or problem.allow_tf32)
+
+
+def sides(problem: ConvProblem, w_order: Sequence[int] | None = None) -> tuple[Side, Side]:
+    """`w_order` lists w's axes from slowest to fastest in memory; row-major by default."""
+    conv, strides = problem.conv, problem.conv.w_strides(w_order)
     x = (conv.group_in_channels, strides.in_channel)
     y = (conv.group_out_channels, strides.out_channel)
     first = operand_program(problem.prologues[0], problem.dtype)
@@ -41,8 +46,8 @@ def sides(problem: ConvProblem) -> tuple[Side, Side]:
     return Side(*source, first), Side(*target, problem.epilogue or Program.store(problem.out_dtype))
 
 
-def w_tap_strides(problem: ConvProblem) -> tuple[int, ...]:
-    return in_three_dimensions(problem.conv.w_strides().taps, 0)
+def w_tap_strides(problem: ConvProblem, w_order: Sequence[int] | None = None) -> tuple[int, ...]:
+    return in_three_dimensions(problem.conv.w_strides(w_order).taps, 0)
 
 
 def summed_elements(problem: ConvProblem, parts: int) -> int:
@@ -59,31 +64,35 @@ def transposes_seconds(problem: ConvProblem, device: Device) -> float:
 
 
 def add_buffers(
-    builder: CallBuilder, problem: ConvProblem, parts: int, planar: Sequence[bool] = (False, False)
+    builder: CallBuilder,
+    problem: ConvProblem,
+    parts: int,
+    planar: Sequence[bool] = (False, False),
+    w_order: Sequence[int] | None = None,
 ) -> dict[str, Constant]:
     """Adds the operands and results, and returns the constants that describe them.
 
-    `planar` is for the source and the target.
+    `planar` is for the source and the target, and `w_order` only for a w that is read.
     """
-    conv, (source, target) = problem.conv, sides(problem)
+    conv, (source, target) = problem.conv, sides(problem, w_order)
     weights = math.prod(conv.w_shape)
     constants: dict[str, Constant] = {
         "Index": conv_index_type(conv, weights * (parts if problem.role is Role.WGRAD else 1)),
+        "kType": problem.dtype,
         "kBatch": conv.batch,
         "kGroups": conv.groups,
         "kTaps": conv.taps,
         "kSourceChannels": source.channels,
         "kTargetChannels": target.channels,
-        "kGroupStride": conv.w_strides().group,
+        "kGroupStride": conv.w_strides(w_order).group,
         "kSourceStride": source.w_stride,
         "kTargetStride": target.w_stride,
     }
     if problem.role is not Role.WGRAD:
         return constants | {
             "Source": builder.prologue(source.program, problem.source, planar[0]),
-            "kWeights": builder.buffer(Access.OPERAND, conv.w_shape, problem.dtype),
+            "kWeights": builder.buffer(Access.OPERAND, conv.w_shape, problem.dtype, w_order),
             "Epilogue": builder.epilogue(target.program, problem.target, parts, planar[1]),
-            "kType": problem.dtype,
             "kAnchorType": anchor_type(problem.epilogue, problem.out_dtype),
         }
     constants["Target"] = builder.prologue(target.program, conv.y, planar[1])

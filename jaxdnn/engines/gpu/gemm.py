@@ -1,4 +1,4 @@
-"""The solver that runs every convolution, as an implicit matrix product in plain FMA: gemm.cuh."""
+"""The solver that runs every convolution, as an implicit matrix product: gemm.cuh."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from jaxdnn.engines.gpu.cost import (
     partial_sums_seconds,
     resident_blocks,
 )
-from jaxdnn.engines.gpu.plan import GpuPlan
+from jaxdnn.engines.gpu.plan import LAUNCH_SECONDS, GpuPlan
 from jaxdnn.engines.gpu.programs import FLOAT32, footprint, widest_vector
 from jaxdnn.problems.conv import ConvProblem, Role
 from jaxdnn.problems.gather import GatherAxis
@@ -24,8 +24,12 @@ from jaxdnn.runtime.gpu_call import GpuCall
 
 # The most products in one running sum whose result is float32. A 16-bit result hides far more.
 _LONGEST_SUM = 4096
-_LONGEST_ROUNDED_SUM = 2**20
+_LONGEST_SUM_ON_UNITS = 16384
+_LONGEST_ROUNDED_SUM = 2**18
 _SHORTEST_SPLIT = 128
+_CACHE_OVER_MEMORY = 1.7  # in bandwidth
+_STEP_LATENCY = 5e-7
+_BLOCK_LATENCY = 1.5e-6
 
 
 class Tile(NamedTuple):
@@ -34,13 +38,16 @@ class Tile(NamedTuple):
     k: int
     thread_m: int
     thread_n: int
+    stages: int = 2
+    on_units: bool = False
 
     @property
     def threads(self) -> int:
         return self.m * self.n // (self.thread_m * self.thread_n)
 
     def __str__(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}"
+        shape = f"{self.m}x{self.n}x{self.k}"
+        return f"{shape}/{self.threads // 32}w{self.stages}s" if self.on_units else shape
 
 
 TILES = (
@@ -52,6 +59,29 @@ TILES = (
     Tile(128, 16, 8, 4, 4),
     Tile(32, 32, 8, 4, 4),
 )
+# Depths are for 16-bit operands. A warp's results are 8 thread_m x 4 thread_n.
+TILES_ON_UNITS = (
+    Tile(256, 128, 64, 8, 16, 3, True),
+    Tile(128, 128, 64, 8, 16, 3, True),
+    Tile(128, 128, 32, 8, 16, 4, True),
+    Tile(128, 128, 32, 8, 8, 4, True),
+    Tile(256, 64, 32, 8, 16, 4, True),
+    Tile(128, 64, 64, 8, 8, 3, True),
+    Tile(128, 64, 32, 8, 8, 4, True),
+    Tile(128, 32, 32, 4, 8, 4, True),
+    Tile(64, 64, 32, 4, 8, 4, True),
+    Tile(32, 32, 32, 2, 4, 4, True),
+)
+
+
+class Loader(NamedTuple):
+    """One operand of the product."""
+
+    extent: int
+    vector: int
+    along_depth: bool
+    program: Program
+    addressing: int  # instructions for each vector
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +99,16 @@ class GemmPlan(GpuPlan[ConvProblem]):
 
     @functools.cached_property
     def sides(self) -> tuple[Side, Side]:
-        return convolution.sides(self.problem)
+        return convolution.sides(self.problem, self.w_order)
+
+    @functools.cached_property
+    def w_order(self) -> tuple[int, ...] | None:
+        """Matrix units would starve on single weights, so XLA first puts the channels fastest."""
+        k, c, *taps = self.problem.conv.w_axes
+        if self.is_wgrad or not self.tile.on_units:
+            return None
+        strides = self.problem.conv.w_strides()
+        return None if 1 in (strides.in_channel, strides.out_channel) else (*taps, c, k)
 
     def _vector(self, side: Side) -> int:
         return widest_vector(side.channels, self.problem.dtype)
@@ -89,7 +128,7 @@ class GemmPlan(GpuPlan[ConvProblem]):
             return math.gcd(target.channels, 4) if target.w_stride == 1 else 1
         # Half the results are still in registers while the epilogue runs.
         vector = widest_vector(target.channels, self.problem.out_dtype)
-        return min(vector, 4) if self.problem.epilogue else vector
+        return min(vector, 4) if self.problem.epilogue and not self.tile.on_units else vector
 
     @property
     def tiles_m(self) -> int:
@@ -110,25 +149,80 @@ class GemmPlan(GpuPlan[ConvProblem]):
         return math.ceil(geometry.mean_taps(self.axes) * self.sides[0].channels / self.tile.k)
 
     @property
+    def longest_sum(self) -> int:
+        if self.problem.out_dtype != FLOAT32:
+            return _LONGEST_ROUNDED_SUM
+        return _LONGEST_SUM_ON_UNITS if self.tile.on_units else _LONGEST_SUM
+
+    @property
     def flush_steps(self) -> int:
-        longest = _longest_sum(self.problem) // self.tile.k
+        longest = self.longest_sum // self.tile.k
         return longest // 4 if self.steps > longest else 0
+
+    @functools.cached_property
+    def loaders(self) -> tuple[Loader, Loader]:
+        tile, (source, target) = self.tile, self.sides
+        if self.is_wgrad:
+            return (
+                Loader(tile.m, self._vector(source), False, source.program, 16),
+                Loader(tile.n, self._vector(target), False, target.program, 4),
+            )
+        return (
+            Loader(tile.m, self._vector(source), True, source.program, 8),
+            Loader(tile.n, *self.weight_vector, Program.load(self.problem.dtype), 5),
+        )
+
+    def _is_async(self, loader: Loader) -> bool:
+        dtype = self.problem.dtype
+        is_wide = loader.vector * dtype.itemsize >= 4
+        return self.tile.on_units and is_wide and loader.program == Program.load(dtype)
+
+    @functools.cached_property
+    def stages(self) -> int:
+        fitting = max(2, self.device.shared_bytes // self._stage_bytes)
+        return min(self.tile.stages, fitting) if all(map(self._is_async, self.loaders)) else 2
+
+    @functools.cached_property
+    def _stage_bytes(self) -> int:
+        tile, itemsize = self.tile, self.problem.dtype.itemsize
+        if not tile.on_units:
+            return 4 * tile.k * (tile.m + tile.n + 8)
+        return sum(
+            extent * (tile.k * itemsize + 16) if along_depth else tile.k * (extent + 8) * itemsize
+            for extent, _, along_depth, _, _ in self.loaders
+        )
+
+    @property
+    def _slab_rows(self) -> int:
+        return self.tile.m * (2 if self.tile.on_units else 4) // self.tile.thread_m
+
+    @property
+    def shared_bytes(self) -> int:
+        slab, sums = self._slab_rows * (self.tile.n + 8), self.tile.threads * self.result_vector
+        return max(self.stages * self._stage_bytes, 4 * slab, 4 * sums)
+
+    @property
+    def result_batch(self) -> int:
+        """The rows of results whose epilogue's inputs are in flight together."""
+        rows = self._slab_rows * self.tile.n // (self.tile.threads * self.result_vector)
+        loaded = footprint(self.sides[1].program, self.result_vector).loaded
+        if self.is_wgrad or not self.tile.on_units or not loaded:
+            return 1
+        return max(1, min(rows, 4 if loaded <= 8 else 2))
 
     @functools.cached_property
     def _staging(self) -> tuple[int, int]:
         """The registers and the instructions that a thread spends on loading one step."""
-        tile, (source, target) = self.tile, self.sides
-        operands = [(tile.m, self._vector(source), source.program, 16 if self.is_wgrad else 8)]
-        if self.is_wgrad:
-            operands.append((tile.n, self._vector(target), target.program, 4))
-        else:
-            operands.append((tile.n, self.weight_vector[0], Program.load(self.problem.dtype), 8))
-        registers, instructions = 0, 30
-        for extent, vector, program, addressing in operands:
-            needs = footprint(program, vector)
-            count = -(-extent * tile.k // (vector * tile.threads))
-            registers += needs.held + count * (needs.loaded + 4)
-            instructions += count * (needs.instructions + vector + addressing)
+        tile, registers, instructions = self.tile, 0, 30
+        for loader in self.loaders:
+            needs = footprint(loader.program, loader.vector)
+            count = -(-loader.extent * tile.k // (loader.vector * tile.threads))
+            if self._is_async(loader):
+                registers += count * 3
+                instructions += count * (loader.addressing + 2)
+            else:
+                registers += needs.held + count * (needs.loaded + 4)
+                instructions += count * (needs.instructions + loader.vector + loader.addressing)
         return registers, instructions
 
     @property
@@ -137,7 +231,16 @@ class GemmPlan(GpuPlan[ConvProblem]):
         results = tile.thread_m * tile.thread_n * (2 if self.flush_steps else 1)
         in_loop = 2 * (tile.thread_m + tile.thread_n) + self._staging[0]
         after = footprint(self.sides[1].program, self.result_vector)
-        return 16 + results + max(in_loop, after.held + after.loaded + 16)
+        return 16 + results + max(in_loop, after.held + after.loaded * self.result_batch + 16)
+
+    @property
+    def fits(self) -> bool:
+        has_lanes = all(
+            each.extent <= each.vector * self.tile.threads
+            for each in self.loaders[not self.is_wgrad :]
+        )
+        has_room = self.shared_bytes <= self.device.shared_bytes
+        return has_lanes and has_room and self.registers <= MOST_REGISTERS
 
     @functools.cached_property
     def work(self) -> KernelWork:
@@ -146,25 +249,56 @@ class GemmPlan(GpuPlan[ConvProblem]):
         blocks *= self.tiles_m if self.is_wgrad else 1
         results = tile.thread_m * tile.thread_n
         # A read of shared memory takes as long as several multiplications.
-        step = tile.k * (results + tile.thread_m + tile.thread_n) + self._staging[1]
+        step = tile.k * (results + tile.thread_m + tile.thread_n)
+        if tile.on_units:
+            step = tile.k * self.problem.dtype.itemsize // 32 * (results // 4 + tile.thread_n)
+        step += self._staging[1]
         finish = footprint(target.program, self.result_vector).instructions + 30
         each = 100 + self.steps * step + results // self.result_vector * finish
         resident = resident_blocks(tile.threads, self.registers)
+        resident = max(
+            1, min(resident, self.device.core_shared_bytes // (self.shared_bytes + 1024))
+        )
         moved, instructions = self.problem.bytes_moved, blocks * tile.threads * each
         return KernelWork(blocks, tile.threads, resident, moved, instructions, 64)
 
-    @property
+    def _seconds_on_units(self) -> float:
+        tile, device, work, itemsize = (
+            self.tile,
+            self.device,
+            self.work,
+            self.problem.dtype.itemsize,
+        )
+        on_core = -(-work.blocks // device.cores)
+        running = min(on_core, work.resident)
+        depth = on_core * device.cores * self.steps * tile.k * itemsize / 2
+        products = 2 * tile.m * tile.n * depth / device.matrix_flops
+        # In bytes of fragments for each product, a 64 x 64 warp takes 0.6 of the units' time.
+        reads = products * (2.5 / tile.thread_m + 5 / tile.thread_n)
+        issue = 2 * work.instructions * on_core * device.cores / work.blocks / device.fma_flops
+        cache = 2 * (tile.m + tile.n) * depth / (_CACHE_OVER_MEMORY * device.bandwidth)
+        memory = work.bytes_moved / (0.92 * device.bandwidth)
+        waits = self.steps * _STEP_LATENCY / (self.stages - 1)
+        limits = (products, reads, issue, cache, memory, waits * on_core / running)
+        ends = _BLOCK_LATENCY * on_core / running**2
+        return LAUNCH_SECONDS + sum(each**3 for each in limits) ** (1 / 3) + ends
+
+    @functools.cached_property
     def seconds(self) -> float:
-        summed = convolution.summed_elements(self.problem, self.parts)
-        partials = partial_sums_seconds(self.device, self.parts, summed)
-        return self.work.seconds(self.device) + partials
+        problem, device = self.problem, self.device
+        summed = convolution.summed_elements(problem, self.parts)
+        seconds = self._seconds_on_units() if self.tile.on_units else self.work.seconds(device)
+        seconds += convolution.transposes_seconds(problem, device)
+        seconds += LAUNCH_SECONDS if self.w_order else 0
+        return seconds + partial_sums_seconds(device, self.parts, summed)
 
     def build(self) -> GpuCall:
         problem, tile, work = self.problem, self.tile, self.work
         builder = CallBuilder(problem.label, self.device.arch)
-        axes = zip(geometry.AXIS_NAMES, self.axes, convolution.w_tap_strides(problem), strict=True)
+        strides = convolution.w_tap_strides(problem, self.w_order)
+        axes = zip(geometry.AXIS_NAMES, self.axes, strides, strict=True)
         constants: dict[str, Constant] = {
-            **convolution.add_buffers(builder, problem, self.parts),
+            **convolution.add_buffers(builder, problem, self.parts, w_order=self.w_order),
             **{name: geometry.axis_constants(axis, stride) for name, axis, stride in axes},
             "kThreads": tile.threads,
             "kTileM": tile.m,
@@ -172,6 +306,10 @@ class GemmPlan(GpuPlan[ConvProblem]):
             "kTileK": tile.k,
             "kThreadM": tile.thread_m,
             "kThreadN": tile.thread_n,
+            "kOnUnits": tile.on_units,
+            "kStages": self.stages,
+            "kSharedBytes": self.shared_bytes,
+            "kResultBatch": self.result_batch,
             "kFlushSteps": self.flush_steps,
             "kSourceVector": self._vector(self.sides[0]),
             "kResultVector": self.result_vector,
@@ -182,29 +320,30 @@ class GemmPlan(GpuPlan[ConvProblem]):
         else:
             constants["kWeightVector"], constants["kWeightsAlongDepth"] = self.weight_vector
         name = "gemm_wgrad" if self.is_wgrad else "gemm_gather"
-        builder.launch(f"{name}.cuh", name, constants, work.blocks, work.threads, 0, work.resident)
+        shape = (work.blocks, work.threads, self.shared_bytes, work.resident)
+        builder.launch(f"{name}.cuh", name, constants, *shape)
         return builder.finish()
 
 
-def _longest_sum(problem: ConvProblem) -> int:
-    return _LONGEST_SUM if problem.out_dtype == FLOAT32 else _LONGEST_ROUNDED_SUM
-
-
 def _best_split(plan: GemmPlan) -> GemmPlan:
-    """Tries whole numbers of blocks on each core."""
+    """Tries half a wave of blocks, one and two."""
     most = max(1, plan.problem.conv.y.pixels // _SHORTEST_SPLIT)
-    for_accuracy = -(-plan.problem.conv.y.pixels // _longest_sum(plan.problem))
-    counts = [each * plan.device.cores // plan.work.blocks for each in (1, 2, 3, 4, 6, 8, 12, 16)]
+    for_accuracy = -(-plan.problem.conv.y.pixels // plan.longest_sum)
+    places = plan.device.cores * plan.work.resident
+    counts = [each * places // (2 * plan.work.blocks) for each in (1, 2, 4)]
     splits = dict.fromkeys(min(most, max(1, count)) for count in (*counts, for_accuracy))
-    plans = [dataclasses.replace(plan, splits=count) for count in splits]
-    return min(plans, key=lambda each: (each.registers > MOST_REGISTERS, each.seconds))
+    plans = [GemmPlan(plan.problem, plan.device, plan.tile, count) for count in splits]
+    return min(plans, key=lambda each: (not each.fits, each.seconds))
 
 
 class PortableGemm(PortableConvSolver):
     name = "portable_gemm"
 
     def plans(self, problem: ConvProblem, device: Device) -> list[GemmPlan]:
-        plans = [GemmPlan(problem, device, tile) for tile in TILES]
+        tiles = list(TILES)
+        if convolution.uses_matrix_units(problem, device):
+            tiles = [t._replace(k=2 * t.k // problem.dtype.itemsize) for t in TILES_ON_UNITS]
+        plans = [GemmPlan(problem, device, tile) for tile in tiles]
         if problem.role is Role.WGRAD:
             plans = [_best_split(plan) for plan in plans]
-        return [plan for plan in plans if plan.registers <= MOST_REGISTERS] or plans[-1:]
+        return [plan for plan in plans if plan.fits] or plans[-1:]

@@ -33,7 +33,9 @@ class PortableHalo(_HaloSolver):
 
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         widths = (problem.conv.group_in_channels, problem.conv.group_out_channels)
-        if min(widths) > _THIN and max(widths) > _NARROW:
+        # A slab of dw reuses its tiles for every tap, however wide the layer is.
+        has_reuse = problem.role is Role.WGRAD and problem.conv.taps > 1
+        if min(widths) > _THIN and max(widths) > _NARROW and not has_reuse:
             return "takes only thin layers and narrow groups"
         if _is_11x11(problem.conv):
             return f"leaves this filter to {Direct11x11.name}"

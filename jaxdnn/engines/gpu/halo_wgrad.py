@@ -91,7 +91,7 @@ class Block:
 
     @functools.cached_property
     def on_units(self) -> bool:
-        return _on_units(self.problem, self.device)
+        return convolution.uses_matrix_units(self.problem, self.device)
 
     @property
     def in_pairs(self) -> bool:
@@ -381,7 +381,6 @@ class HaloWgradPlan(GpuPlan[ConvProblem]):
         is_small = slab.fragments_m * slab.fragments_n <= 10 and block.on_units
         constants: dict[str, Constant] = {
             **convolution.add_buffers(builder, problem, parts, planar),
-            "kType": problem.dtype,
             "kOnUnits": block.on_units,
             "SourceSide": self._side(0),
             "TargetSide": self._side(1),
@@ -414,10 +413,6 @@ class HaloWgradPlan(GpuPlan[ConvProblem]):
 
 
 _sides = functools.lru_cache(maxsize=16)(convolution.sides)
-
-
-def _on_units(problem: ConvProblem, device: Device) -> bool:
-    return device.matrix_flops > 0 and (problem.dtype != FLOAT32 or problem.allow_tf32)
 
 
 def _target_size(problem: ConvProblem) -> Sizes:
@@ -454,7 +449,7 @@ def _fitted(block: Block) -> Iterator[HaloWgradPlan]:
 @functools.lru_cache(maxsize=256)
 def plans(problem: ConvProblem, device: Device) -> tuple[HaloWgradPlan, ...]:
     """The best first. There are none if no tile fits."""
-    conv, on_units = problem.conv, _on_units(problem, device)
+    conv, on_units = problem.conv, convolution.uses_matrix_units(problem, device)
     is_planar = (conv.x.is_planar or conv.y.is_planar) and not problem.is_fused
     whole = four_axes(conv.filter_size)
     # The halo of a widely dilated axis is mostly unused, so its taps may go to different blocks.
