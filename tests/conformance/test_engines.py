@@ -9,7 +9,11 @@ import pytest
 
 import jaxdnn
 from jaxdnn import DataType, ErrorCode, engine_id, engine_name
-from jaxdnn.engines.device import H100, Device
+from jaxdnn.engines.choice import choose
+from jaxdnn.engines.device import H100, Device, device_named, local_device
+from jaxdnn.engines.gpu.halo_solver import PortableHalo
+from jaxdnn.graph.nodes.conv import conv_obstacle
+from jaxdnn.problems.conv import Role
 from jaxdnn.testing import graph_reference, random_variant_pack, relative_error
 from tests.conformance.graphs import (
     assert_close,
@@ -18,6 +22,7 @@ from tests.conformance.graphs import (
     conv_graph,
     refused,
 )
+from tests.conv_cases import LAYERS
 
 UNSUPPORTED = ErrorCode.GRAPH_NOT_SUPPORTED
 
@@ -56,6 +61,15 @@ def test_native_ranks_first_and_deterministic_last():
 def test_the_ranking_follows_the_device(device, expected):
     with mock.patch("jaxdnn.graph.graph.default_device", lambda: device):
         assert ranked(conv_bias_relu([8, 64, 28, 28], [64, 64, 3, 3], DataType.HALF)) == expected
+
+
+@pytest.mark.parametrize("device", [H100, device_named("sm_80"), local_device("cpu")])
+def test_ranking_searches_no_tiles_and_agrees_with_the_choice(device):
+    problems = [case.problem(Role.FPROP) for case in LAYERS[::3]]
+    with mock.patch.object(PortableHalo, "plans", side_effect=AssertionError):
+        obstacles = [conv_obstacle.__wrapped__(problem, device, None) for problem in problems]
+    for problem, obstacle in zip(problems, obstacles, strict=True):
+        assert (obstacle is None) == (choose(problem, device).engine == "native"), problem.label
 
 
 @pytest.mark.parametrize(

@@ -31,14 +31,19 @@ _LAYOUT_HINT = "Dims are N, C, H, W and K, C, R, S in every layout; the layout g
 
 
 @functools.lru_cache(maxsize=1024)
-def _obstacle(problem: ConvProblem, device: Device, engine: str | None) -> Obstacle | None:
-    request, reasons, weakness = parse_engine(engine), [], None
-    for solver in solvers_for(problem):
-        if reason := refusal(solver, problem, device, request):
-            reasons.append(f"{solver.name}: {reason}")
-        elif (weakness := solver.weakness(problem, device)) is None:
-            return None
-    return Obstacle(weakness, is_refusal=False) if weakness else Obstacle("; ".join(reasons))
+def conv_obstacle(problem: ConvProblem, device: Device, engine: str | None) -> Obstacle | None:
+    """What `choose` would find, in microseconds.
+
+    Specialised GPU solvers search their tiles before they answer. The general one, which the
+    registry has after them, does not, and speaks for them all.
+    """
+    request, reasons = parse_engine(engine), []
+    for solver in reversed(solvers_for(problem)):
+        if (reason := refusal(solver, problem, device, request)) is None:
+            weakness = solver.weakness(problem, device)
+            return Obstacle(weakness, is_refusal=False) if weakness else None
+        reasons.append(f"{solver.name}: {reason}")
+    return Obstacle("; ".join(reversed(reasons)))
 
 
 class ConvAttributes(Node):
@@ -159,7 +164,7 @@ class ConvAttributes(Node):
         return ConvProblem(self.role, self.conv, dtype, FLOAT32 if widen else dtype, allow_tf32)
 
     def obstacle(self, device: Device, options: Options) -> Obstacle | None:
-        return _obstacle(self._problem(options), device, options.engine)
+        return conv_obstacle(self._problem(options), device, options.engine)
 
     def lower(self, values: Values, options: Options) -> None:
         problem = self._problem(options)
