@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.gpu import cost
-from jaxdnn.engines.gpu.builder import FLOAT32
 from jaxdnn.engines.gpu.convolution import (
     sides,
+    uses_matrix_units,
 )
 from jaxdnn.engines.gpu.halo import CHUNK_BYTES, Access, lay_out, source_access
 from jaxdnn.engines.gpu.halo_band import FRAGMENT_BYTES, Band
@@ -33,7 +33,7 @@ class Setting(NamedTuple):
 
 
 def setting_of(problem: ConvProblem, device: Device) -> Setting:
-    on_units = device.matrix_flops > 0 and (problem.dtype != FLOAT32 or problem.allow_tf32)
+    on_units = uses_matrix_units(problem, device)
     tensors = ((problem.source, problem.dtype), (problem.target, problem.out_dtype))
     planar = (problem.source.is_planar, problem.target.is_planar)
     transposes = sum(
@@ -133,9 +133,9 @@ class Schedule:
     def _registers(self, loading: float) -> int:
         tiling, cells = self.tiling, self.tiling.cells
         results = 4 * cells.fragments * cells.rows * tiling.columns.fragments
-        a, b = (4, 2) if tiling.setting.on_units else (16, 16)
+        a, b = (4, 4) if tiling.setting.on_units else (4 * tiling.band.chunk,) * 2
         live_lines = min(tiling.lines, cells.rows + 2)
-        operands = a * cells.fragments * live_lines + 2 * b * tiling.columns.fragments
+        operands = a * cells.fragments * live_lines + b * tiling.columns.fragments
         staging = loading + tiling.prologue.held * tiling.source.vectors + 16 * bool(loading)
         staging += loading * (self.batches > 1)  # the compiler overlaps batches
         sums = len(tiling.target.program.sums) * tiling.target.unit

@@ -1,0 +1,100 @@
+"""Each way in which the halo kernel bands its weights or divides its work."""
+
+import dataclasses
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+from jaxdnn.engines.gpu import builder
+from jaxdnn.engines.gpu.halo import lay_out
+from jaxdnn.engines.gpu.halo_gather import HaloPlan, halo_plans
+from jaxdnn.engines.gpu.halo_schedule import Schedule
+from jaxdnn.testing import conv_reference
+from tests.conv_cases import BF16, F16, F32, channels_first, layer
+from tests.programs import (
+    DEVICE,
+    assert_results,
+    every_broadcast,
+    masked_with_sums,
+    run_plan,
+    scale_shift_relu,
+    statistics,
+    two_tensors,
+)
+from tests.test_gpu_conv_programs import DGRAD, FPROP, fused, operands_and_results
+
+# One core with little shared memory, so that a block loops over tiles and streams its weights.
+CRAMPED = dataclasses.replace(DEVICE, cores=1, shared_bytes=24 * 1024, core_shared_bytes=25 * 1024)
+
+BANDS = {
+    "stem": fused(FPROP, layer(2, (21, 18), 3, 24, 7, 2, 3), BF16),
+    "stem_phases": fused(DGRAD, layer(2, (21, 18), 3, 24, 7, 2, 3), BF16),
+    "aligning_fold": fused(FPROP, layer(1, (4, 9, 13), 1, 16, 3, pad=1), F16),
+    "filling_fold": fused(DGRAD, layer(1, (5, 9, 13), 1, 16, 3, pad=1), BF16),
+    "image_filter": fused(FPROP, layer(1, (30, 45), 1, 1, 9, pad=4), F32, tf32=True),
+    "bundles": fused(FPROP, layer(2, (9, 10), 40, 40, 3, pad=1, groups=10), BF16),
+    "odd_groups": fused(DGRAD, layer(2, (9, 10), 21, 35, 3, 2, 1, groups=7), F16),
+    "odd_chunks": fused(FPROP, layer(2, (9, 10), 72, 72, 3, pad=2, dilation=2, groups=3), BF16),
+    "planar": fused(DGRAD, layer(2, (9, 10), 12, 20, 3, 2, 1, layout=channels_first), BF16),
+}
+
+
+@pytest.mark.parametrize("problem", BANDS.values(), ids=BANDS)
+def test_the_bands_zeros_spread_no_nan_or_infinity(problem):
+    (source, w), _ = operands_and_results(problem)
+    w[w == 0] = 1
+    source.flat[[0, source.size // 3 + 1, -1]] = np.nan, np.inf, -np.inf
+    with np.errstate(invalid="ignore"):
+        expected = conv_reference(problem.conv, problem.role, source, w).astype(problem.out_dtype)
+    assert 0 < np.isinf(expected).mean() < 0.5
+    plan = halo_plans(problem, DEVICE)[0]
+    assert_results(run_plan(plan, [source, w]), [expected], plan)
+
+
+SLABS = layer(2, (19, 21), 136, 20, 3, pad=1)
+STEM = layer(3, (37, 35), 3, 20, 3, 2, 1, layout=channels_first)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        fused(FPROP, SLABS, BF16),
+        fused(FPROP, SLABS, BF16, scale_shift_relu, epilogue=statistics),
+        fused(FPROP, STEM, F16, scale_shift_relu, epilogue=every_broadcast),
+        fused(DGRAD, STEM, BF16, two_tensors, epilogue=masked_with_sums),
+    ],
+    ids=["plain", "fused", "stem", "stem_dgrad"],
+)
+def test_every_way_of_loading_ahead(problem):
+    operands, expected = operands_and_results(problem)
+    tiling = halo_plans(problem, CRAMPED)[0].schedule.tiling
+    for ahead in (True, False):
+        plan = HaloPlan(problem, CRAMPED, Schedule(tiling, CRAMPED, ahead, not ahead))
+        assert plan.schedule.tiling.tiles > plan.schedule.workers
+        assert plan.schedule.keeps_weights == (problem.conv is STEM)
+        assert_results(run_plan(plan, operands), expected, plan)
+
+
+def test_long_indices(monkeypatch):
+    monkeypatch.setattr(builder, "LONG_INDEX_FROM", 0)
+    problem = fused(DGRAD, layer(2, (6, 5), 8, 8, 3, 2, 1, groups=2), BF16, epilogue=statistics)
+    operands, expected = operands_and_results(problem)
+    plan = halo_plans(problem, DEVICE)[0]
+    assert "using Index = int" not in plan.call.source
+    assert_results(run_plan(plan, operands), expected, plan)
+
+
+def test_any_eight_neighbouring_cells_lie_in_different_banks():
+    rng = random.Random(0)
+    for _ in range(200):
+        counts, cells = ([rng.randint(1, 5) for _ in "nzyx"] for _ in range(2))
+        extents = [n * cell + rng.randint(0, 3) for n, cell in zip(counts, cells, strict=True)]
+        box = lay_out(extents, cells, counts, 16 * rng.randint(1, 9))
+        banks = [
+            sum(box.offset(axis, i * cells[axis]) for axis, i in enumerate(at)) % 128
+            for at in itertools.product(*map(range, counts))
+        ]
+        assert len(set(banks[:8])) == len(banks[:8])
+        assert banks[8:] == banks[:-8]
