@@ -136,7 +136,8 @@ def compile_cliff(cliff: Cliff, variant: str, engine: str | None) -> tuple[Any, 
     text = lowered.as_text()
     if variant != "stock" and "stablehlo.convolution" in text:
         raise RuntimeError("the program runs XLA's convolution, not a jaxdnn kernel")
-    names = re.findall(r'kernels = "jaxdnn_(\w+?)_(?:fprop|dgrad|wgrad|map)_(?:b?float|\d)', text)
+    kernels = " ".join(re.findall(r'kernels = "([^"]*)"', text))
+    names = re.findall(r"jaxdnn_(\w+?)_(?:fprop|dgrad|wgrad|map)_(?:b?float|\d)", kernels)
     counts = collections.Counter(names or re.findall(r"custom_call @(jaxdnn\w*)", text))
     return lowered.compile(), " ".join(
         f"{name}*{n}".removesuffix("*1") for name, n in counts.items()
