@@ -10,6 +10,7 @@ from jaxdnn.engines.device import CPU, H100
 from jaxdnn.engines.solver import Plan, Solver
 from jaxdnn.problems.conv import ConvProblem, Role
 from tests.conv_cases import LAYERS
+from tests.toolchains import needs_wgmma
 
 PROBLEM = LAYERS[0].problem(Role.FPROP)
 
@@ -111,6 +112,7 @@ def test_bad_names(register, engine, error, message):
 
 
 @pytest.mark.parametrize("role", Role)
+@needs_wgmma
 def test_hopper_runs_dense_layers_on_wgmma(role):
     case = next(case for case in LAYERS if case.name == "many_tiles")
     assert choice.choose(case.problem(role), H100).solver == "sm90_wgmma"

@@ -13,6 +13,7 @@ from jaxdnn.problems.conv import ConvProblem, Role
 from jaxdnn.problems.map import MapProblem
 from jaxdnn.problems.pointwise import Varies
 from tests.fusion_support import BF16, F32, conv, kernels_of
+from tests.toolchains import needs_wgmma
 
 X = jax.ShapeDtypeStruct((64, 56, 56, 64), BF16)
 W = jax.ShapeDtypeStruct((3, 3, 64, 64), BF16)
@@ -63,6 +64,7 @@ def test_resnet_is_planned_alike_from_inside_the_gradient(resnet_plans):
     assert outside.bytes_moved < 40e9
 
 
+@needs_wgmma
 def test_bias_residual_and_activation_are_one_kernel():
     function = fuse(lambda x, w, b: jax.nn.gelu(conv(x, w) + b) + x)
     plan = explain(jax.jit(function), X, W, B, arch="sm_90")
@@ -83,6 +85,19 @@ def test_a_relu_network_keeps_one_tensor_for_each_layer(inside):
     step = jax.grad(fuse(loss), (1, 2)) if inside else fuse(jax.grad(loss, (1, 2)))
     forward = kernels_of(step, X, W, B)[:3]
     assert [(p.prologues, len(p.epilogue.outputs)) for p in forward] == [((None, None), 1)] * 3
+
+
+def test_a_hand_written_batchnorm_needs_no_convolution_but_a_layer_norm_is_left():
+    def normalised(axes):
+        def function(x):
+            wide = x.astype(F32)
+            mean, squares = (each.mean(axes, keepdims=True) for each in (wide, wide * wide))
+            return jax.nn.relu(((x - mean) * lax.rsqrt(squares - mean**2)).astype(x.dtype))
+
+        return kernels_of(fuse(function), X)
+
+    assert [problem.bytes_moved // TENSOR_BYTES for problem in normalised((0, 1, 2))] == [1, 2]
+    assert normalised(3) == normalised((1, 2, 3)) == []
 
 
 def test_channels_first_plans_as_channels_last():

@@ -39,7 +39,7 @@ def test_source_arch_and_toolchain_are_all_in_the_key(compiles):
     binary_in_a_new_process()
     binary_in_a_new_process(SOURCE.replace("1", "2"))
     binary_in_a_new_process(arch="sm_90")
-    with mock.patch.object(compiler, "_toolchain_digest", lambda tool: "another"):
+    with mock.patch.object(compiler, "toolchain_digest", lambda tool: "another"):
         binary_in_a_new_process()
     assert compiles.call_count == 4
 

@@ -1,7 +1,8 @@
-"""Marks for tests that need a compiler which may be missing."""
+"""Marks for tests that need a compiler or a solver which may be missing."""
 
 import pytest
 
+from jaxdnn.engines.registry import DISABLED
 from jaxdnn.runtime import hiprtc
 
 
@@ -18,3 +19,6 @@ needs_hiprtc = pytest.mark.skipif(not _has_hiprtc(), reason="no hipRTC: see docs
 def with_compilers(*archs):
     """Parameters that are skipped where their compiler is missing."""
     return [pytest.param(a, marks=[needs_hiprtc] * a.startswith("gfx")) for a in archs]
+
+
+needs_wgmma = pytest.mark.skipif("sm90_wgmma" in DISABLED, reason="sm90_wgmma is disabled")

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.registry import SOLVERS
 from jaxdnn.engines.solver import Plan, Problem, Solver
-from jaxdnn.tuning import store
+from jaxdnn.problems.conv import ConvProblem
+from jaxdnn.tuning import approval, store
 
 ENGINES = ("native", "deterministic", "xla")
 TUNED = "tuned"  # the reason for a choice that `jaxdnn.tune` stored
@@ -75,8 +76,24 @@ def ranked_plans(solver: Solver[Any], problem: Problem, device: Device) -> list[
     return sorted(solver.plans(problem, device), key=lambda plan: plan.seconds)
 
 
+def with_units_for(problem: Problem, device: Device) -> Device:
+    """With its untried matrix units in use, if they take the problem's type."""
+    is_16_bit = isinstance(problem, ConvProblem) and problem.dtype.itemsize == 2
+    return device.with_untried_units() if is_16_bit else device
+
+
+def as_planned(problem: Problem, device: Device, engine: str | None) -> Device:
+    """Untried units serve only once approved on this card, and never the `deterministic` engine."""
+    may_use = device.untried_matrix_flops and engine != "deterministic"
+    return with_units_for(problem, device) if may_use and approval.is_approved(device) else device
+
+
 def candidates(problem: Problem, device: Device) -> list[Candidate]:
     """Every able solver's plans, from the cost model's choice for the `native` engine down."""
+    return ranked_candidates(problem, as_planned(problem, device, "native"))
+
+
+def ranked_candidates(problem: Problem, device: Device) -> list[Candidate]:
     found = [
         Candidate(solver.name, rank, plan)
         for solver in solvers_for(problem)
@@ -124,6 +141,7 @@ def _cheapest(problem: Problem, device: Device, engine: str | None) -> Choice:
     request = parse_engine(engine)
     if request.engine == "xla":
         return Choice("xla", None, None, "asked for by name")
+    device = as_planned(problem, device, request.engine)
     solvers = solvers_for(problem)
     forced = [solver for solver in solvers if solver.name == request.solver]
     able, reasons = [], []

@@ -1,5 +1,6 @@
 """Every solver. Among plans of equal cost, the earlier solver's wins."""
 
+import os
 from typing import Any
 
 from jaxdnn.engines.cpu.depthwise import CpuDepthwise
@@ -15,7 +16,14 @@ from jaxdnn.engines.gpu.pool import PortablePool
 from jaxdnn.engines.gpu.sm90.solver import WgmmaSolver
 from jaxdnn.engines.solver import Solver
 
-SOLVERS: tuple[Solver[Any], ...] = (
+DISABLED = frozenset(os.environ.get("JAXDNN_DISABLED_SOLVERS", "").replace(",", " ").split())
+
+
+def _enabled(*solvers: Solver[Any]) -> tuple[Solver[Any], ...]:
+    return tuple(solver for solver in solvers if solver.name not in DISABLED)
+
+
+_ALL: tuple[Solver[Any], ...] = (
     CpuDirect(),
     CpuDepthwise(),
     CpuWinograd(),
@@ -25,7 +33,14 @@ SOLVERS: tuple[Solver[Any], ...] = (
     Direct11x11(),
     PortableDirect(),
     PortableGemm(),
-    Patches(WgmmaSolver(), PortableGemm()),
+    Patches(*_enabled(WgmmaSolver()), PortableGemm()),
     PortableMap(),
     PortablePool(),
 )
+SOLVERS = _enabled(*_ALL)
+
+if _unknown := DISABLED - {solver.name for solver in _ALL}:
+    raise ValueError(
+        f"JAXDNN_DISABLED_SOLVERS names {sorted(_unknown)}, "
+        f"but the solvers are {[solver.name for solver in _ALL]}."
+    )

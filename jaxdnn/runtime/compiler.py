@@ -48,7 +48,7 @@ def headers() -> dict[str, str]:
 
 
 @functools.cache
-def _toolchain_digest(tool: ModuleType) -> str:
+def toolchain_digest(tool: ModuleType) -> str:
     return hashlib.sha256(repr((headers(), tool.OPTIONS, tool.version())).encode()).hexdigest()
 
 
@@ -79,7 +79,7 @@ def compile_apart(source: str, arch: str) -> Compiled:
 
 
 def _read_or_compile(source: str, arch: str) -> bytes:
-    digest = _toolchain_digest(toolchain(arch))
+    digest = toolchain_digest(toolchain(arch))
     key = hashlib.sha256(repr((source, arch, digest)).encode()).hexdigest()
     compiled = disk_cache.read(key)
     if compiled is None:

@@ -2,6 +2,7 @@
 
 import collections
 import statistics
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 from jaxdnn.engines import device as devices
 from jaxdnn.engines.choice import Candidate, candidates, choose
 from jaxdnn.fusion.explain import explain
-from jaxdnn.tuning import store
+from jaxdnn.tuning import approval, matrix_trial, store
 from jaxdnn.tuning.report import TunedKernel, TuningReport
 from jaxdnn.tuning.trial import Measurement, Trial, describe_error, trials
 
@@ -32,6 +33,14 @@ def tune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> TuningReport:
     if not callable(fn):
         raise TypeError(f"tune takes a function and then its arguments, got {fn!r}.")
     device = devices.default_device()
+    if device.untried_matrix_flops and not approval.is_approved(device):
+        pairs = matrix_trial.pairs(device)
+        tried = list(tqdm(matrix_trial.run(device, pairs), "Checking matrix cores", len(pairs)))
+        if not all(each.agreed for each in tried):
+            message = (
+                "The matrix cores failed their check and stay off: see `python -m jaxdnn check`."
+            )
+            warnings.warn(message, stacklevel=2)
     kernels = explain(fn, *args, **kwargs).kernels
     calls = collections.Counter(kernel.problem for kernel in kernels)
     model = store.device_model(device)

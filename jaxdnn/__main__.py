@@ -1,0 +1,5 @@
+import sys
+
+from jaxdnn.cli.main import main
+
+sys.exit(main())
