@@ -27,6 +27,7 @@ _LONGEST_SUM = 4096
 _LONGEST_SUM_ON_UNITS = 16384
 _LONGEST_ROUNDED_SUM = 2**18
 _SHORTEST_SPLIT = 128
+_MOST_PLANS_ON_UNITS = 5
 _CACHE_OVER_MEMORY = 1.7  # in bandwidth
 _STEP_LATENCY = 5e-7
 _BLOCK_LATENCY = 1.5e-6
@@ -328,22 +329,46 @@ class GemmPlan(GpuPlan[ConvProblem]):
 def _best_split(plan: GemmPlan) -> GemmPlan:
     """Tries half a wave of blocks, one and two."""
     most = max(1, plan.problem.conv.y.pixels // _SHORTEST_SPLIT)
-    for_accuracy = -(-plan.problem.conv.y.pixels // plan.longest_sum)
     places = plan.device.cores * plan.work.resident
-    counts = [each * places // (2 * plan.work.blocks) for each in (1, 2, 4)]
-    splits = dict.fromkeys(min(most, max(1, count)) for count in (*counts, for_accuracy))
+    counts = [each * places // (2 * plan.work.blocks // plan.splits) for each in (1, 2, 4)]
+    splits = dict.fromkeys(min(most, max(1, count)) for count in (*counts, plan.splits))
     plans = [GemmPlan(plan.problem, plan.device, plan.tile, count) for count in splits]
     return min(plans, key=lambda each: (not each.fits, each.seconds))
+
+
+def _on_units(problem: ConvProblem, device: Device) -> list[GemmPlan]:
+    """The largest few tiles that fit, are at least half full, and leave work for most cores."""
+    plans = []
+    for tile in TILES_ON_UNITS:
+        plan = GemmPlan(problem, device, tile._replace(k=2 * tile.k // problem.dtype.itemsize))
+        channels = plan.sides[1].channels
+        is_full = 2 * channels > tile.n or tile.n == TILES_ON_UNITS[-1].n
+        blocks = plan.parts * problem.conv.groups * -(-channels // tile.n)
+        is_busy = plan.is_wgrad or 4 * blocks >= device.cores
+        if tile == TILES_ON_UNITS[-1] or (is_full and is_busy and _summed_briefly(plan).fits):
+            plans.append(plan)
+        if len(plans) == _MOST_PLANS_ON_UNITS:
+            break
+    return plans
+
+
+def _summed_briefly(plan: GemmPlan) -> GemmPlan:
+    """With a wgrad split so that it needs no second set of sums."""
+    if not plan.is_wgrad:
+        return plan
+    return dataclasses.replace(plan, splits=-(-plan.problem.conv.y.pixels // plan.longest_sum))
 
 
 class PortableGemm(PortableConvSolver):
     name = "portable_gemm"
 
     def plans(self, problem: ConvProblem, device: Device) -> list[GemmPlan]:
-        tiles = list(TILES)
-        if convolution.uses_matrix_units(problem, device):
-            tiles = [t._replace(k=2 * t.k // problem.dtype.itemsize) for t in TILES_ON_UNITS]
-        plans = [GemmPlan(problem, device, tile) for tile in tiles]
+        on_units = convolution.uses_matrix_units(problem, device)
+        plans = (
+            _on_units(problem, device)
+            if on_units
+            else [GemmPlan(problem, device, t) for t in TILES]
+        )
         if problem.role is Role.WGRAD:
-            plans = [_best_split(plan) for plan in plans]
+            plans = [_best_split(_summed_briefly(plan)) for plan in plans]
         return [plan for plan in plans if plan.fits] or plans[-1:]

@@ -1,0 +1,218 @@
+"""What a block of halo_wgrad.cuh takes of a core, and which tiles it has room for.
+
+Tuples of sizes have four entries: samples, Z, Y and X. Pairs are for x and dy.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+from jaxdnn.engines.device import Device
+from jaxdnn.engines.gpu import convolution, halo
+from jaxdnn.engines.gpu.convolution import Side
+from jaxdnn.engines.gpu.cost import (
+    CORE_REGISTERS,
+    MOST_REGISTERS,
+)
+from jaxdnn.engines.gpu.halo import CHUNK_BYTES, Access
+from jaxdnn.engines.gpu.halo_slab import (
+    FRAGMENT_M,
+    FRAGMENT_N,
+    Cut,
+    Slab,
+    even_share,
+    four_axes,
+    shared_reads,
+)
+from jaxdnn.engines.gpu.programs import FLOAT32, footprint
+from jaxdnn.problems.conv import Conv, ConvProblem
+
+LANES = 32
+MOST_ZERO_BYTES = 2048
+_CACHE_OVER_MEMORY = 1.8  # in bandwidth
+_SECTOR_BYTES = 32
+_SLOTS_PER_READ = 4  # instructions that a core issues during one pass over shared memory's banks
+_ROW_PIXELS = 0.5  # what starting a row of a tile costs
+
+Sizes = tuple[int, ...]
+
+
+def target_size(conv: Conv) -> Sizes:
+    return (conv.batch, *four_axes(conv.out_size)[1:])
+
+
+class Costs(NamedTuple):
+    """For a block, in the time that a core takes to issue one instruction."""
+
+    step: float  # of all warps
+    source_pixel: float
+    target_pixel: float
+    tile: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """A slab with its operands: all that is known before a tile is chosen."""
+
+    problem: ConvProblem
+    device: Device
+    slab: Slab
+    resident: int
+    planar: bool
+    sides: tuple[Side, Side]
+
+    @functools.cached_property
+    def threads(self) -> int:
+        return self.slab.warps * LANES
+
+    @functools.cached_property
+    def depth(self) -> int:
+        """The pixels of one step of all warps."""
+        return self.slab.warps_k * 2 * CHUNK_BYTES // self.problem.dtype.itemsize
+
+    @functools.cached_property
+    def on_units(self) -> bool:
+        return convolution.uses_matrix_units(self.problem, self.device)
+
+    @property
+    def in_pairs(self) -> bool:
+        """Whether a lane reads two channels of x at once."""
+        return self.on_units and self.problem.dtype == FLOAT32 and self.slab.source.width % 2 == 0
+
+    @functools.cached_property
+    def cuts(self) -> tuple[Cut, Cut]:
+        return self.slab.source, self.slab.target
+
+    @functools.cached_property
+    def accesses(self) -> tuple[Access, ...]:
+        conv, dtype = self.problem.conv, self.problem.dtype
+        sides = zip(self.sides, (conv.x, conv.y), self.cuts, strict=True)
+        return tuple(
+            halo.source_access(side.program, dtype, self.planar and t.is_planar, *cut[:2])
+            for side, t, cut in sides
+        )
+
+    @functools.cached_property
+    def units(self) -> Sizes:
+        pairs = zip(self.cuts, self.accesses, strict=True)
+        return tuple(self.slab.bundles * cut.padded // access.unit for cut, access in pairs)
+
+    @functools.cached_property
+    def pixel_bytes(self) -> Sizes:
+        return tuple(self.slab.bundles * c.padded * self.problem.dtype.itemsize for c in self.cuts)
+
+    @functools.cached_property
+    def is_async(self) -> bool:
+        return all(access.is_async for access in self.accesses)
+
+    @functools.cached_property
+    def pixel_registers(self) -> Sizes:
+        """Of all threads, while the pixel is in flight."""
+        pairs = zip(self.units, self.accesses, strict=True)
+        return tuple(0 if access.is_async else units * access.registers for units, access in pairs)
+
+    @functools.cached_property
+    def spare_registers(self) -> int:
+        """What a thread has left for loads in flight."""
+        slab, warps = self.slab, -(-self.slab.warps * self.resident // 4) * 4
+        allowed = min(MOST_REGISTERS, CORE_REGISTERS // (warps * LANES) // 8 * 8)
+        m, n = slab.fragments_m, slab.fragments_n
+        offsets = m * (1 if slab.source.in_chunks or self.in_pairs else 2)
+        fragments = 2 * n + 12 if self.on_units else 16 * n + 64
+        prologues = [a.vectors * footprint(a.program, a.vector).held + 8 for a in self.accesses]
+        bookkeeping = 24 if self.is_async else 36
+        return allowed - 4 * m * n - offsets - max(fragments, *prologues) - bookkeeping
+
+    @functools.cached_property
+    def windows(self) -> tuple[tuple[int, int], ...]:
+        """The stride and the span of the slab's taps along each axis."""
+        conv = self.problem.conv
+        axes = zip(four_axes(conv.stride), self.slab.taps, four_axes(conv.dilation), strict=True)
+        return tuple((stride, (taps - 1) * dilation + 1) for stride, taps, dilation in axes)
+
+    def halo(self, tile: Sizes) -> Sizes:
+        return tuple((t - 1) * s + span for t, (s, span) in zip(tile, self.windows, strict=True))
+
+    @functools.cached_property
+    def rates(self) -> tuple[Costs, ...]:
+        """What the work takes of each limited thing: issue, shared memory, matrix units, cache."""
+        slab, device, dtype = self.slab, self.device, self.problem.dtype
+        m, n, warps = slab.fragments_m, slab.fragments_n, slab.warps
+        slots = device.fma_flops / 2 / LANES
+        reads = m * shared_reads(slab.source, dtype, self.on_units)[0]
+        reads += n * shared_reads(slab.target, dtype, self.on_units)[1]
+        uneven = -(-warps * self.resident // 4) * 4 / (warps * self.resident)
+        if self.on_units:
+            product = 2 * FRAGMENT_M * FRAGMENT_N * 16 / device.matrix_flops * slots
+            by_elements = (4 * m * (not slab.source.in_chunks), 2 * n * (not slab.target.in_chunks))
+            step = m * n + 2 * m + n + 2.5 * sum(by_elements) + 14
+        else:
+            product, step = (
+                0,
+                (m * n * 4 + reads // 8) * self.depth // slab.warps_k + 2 * reads + 80,
+            )
+        moves, cache = [], []
+        totals = (self.problem.conv.in_channels, self.problem.conv.out_channels)
+        for access, units, channels in zip(self.accesses, self.units, totals, strict=True):
+            needs = footprint(access.program, access.vector)
+            each = 4 if access.is_async else needs.instructions + 4
+            moves.append(units * (access.vectors * each + 6) / LANES)
+            loaded = units * access.vectors * needs.loaded_bytes
+            if units * access.unit < channels and not access.planar:
+                loaded += _SECTOR_BYTES * (1 + (loaded % _SECTOR_BYTES > 0))
+            cache.append(loaded * slots / (_CACHE_OVER_MEMORY * device.bandwidth))
+        writes = [nbytes / 128 * _SLOTS_PER_READ for nbytes in self.pixel_bytes]
+        return (
+            Costs(warps * step * uneven, moves[0], moves[1], 100 * warps),
+            Costs(warps * reads * _SLOTS_PER_READ, writes[0], writes[1], 0),
+            Costs(warps * m * n * product * uneven, 0, 0, 0),
+            Costs(0, cache[0], cache[1], 0),
+        )
+
+    def tile_slots(self, pixels: int, halo_pixels: int) -> float:
+        steps, total = -(-pixels // self.depth), 0.0
+        for step, source, target, tile in self.rates:
+            total += (steps * step + halo_pixels * source + pixels * target + tile) ** 2
+        return math.sqrt(total)
+
+    @functools.cached_property
+    def shared_bytes(self) -> int:
+        share = self.device.core_shared_bytes // self.resident - 1024
+        return min(self.device.shared_bytes, share)
+
+    def tiles(self, stages: int) -> list[Sizes]:
+        """Those that seem to fit, with the best first."""
+        batch, depth, height, width = size = target_size(self.problem.conv)
+        (_, _), (step_z, span_z), (step_y, span_y), (step_x, span_x) = self.windows
+        # What one pixel of each box takes of the scarcer of shared memory and registers.
+        room = (self.shared_bytes - MOST_ZERO_BYTES) / stages
+        limits = [[(each + CHUNK_BYTES * (each > 16)) / room for each in self.pixel_bytes]]
+        if not self.is_async:
+            registers = 0.85 * self.threads * max(4, self.spare_registers)
+            limits.append([each / registers for each in self.pixel_registers])
+        workers = max(1, self.device.cores * self.resident // self.slab.copies(self.problem.conv))
+        widths = {-(-width // pieces) for pieces in (1, 2, 3, 4)}
+        widths.update(each for each in (4, 8, 16, 32, 64, 128, 256, 512) if each < width)
+        scores = {}
+        for z in {even_share(depth, most) for most in (1, 2, 4, 6)}:
+            for x in widths:
+                row, halo_row = z * x, ((z - 1) * step_z + span_z) * ((x - 1) * step_x + span_x)
+                most = min(
+                    (1 - halo_row * (span_y - step_y) * a) // (halo_row * step_y * a + row * b)
+                    for a, b in limits
+                )
+                # Small problems need small tiles, to have work for every core.
+                most = min(int(most), -(-math.prod(size) // (row * workers)))
+                if most < 1:
+                    continue
+                y, n = even_share(height, most), 1
+                halo_pixels = halo_row * ((y - 1) * step_y + span_y)
+                if (z, y, x) == size[1:]:
+                    fit = min(1 // (halo_pixels * a + row * y * b) for a, b in limits)
+                    n = even_share(batch, max(1, min(int(fit), most // y)))
+                count = -(-batch // n) * -(-depth // z) * -(-height // y) * -(-width // x)
+                turns = -(-count // workers) + 0.5
+                slots = self.tile_slots(n * y * row, n * halo_pixels)
+                scores[n, z, y, x] = turns * slots * (1 + _ROW_PIXELS / x + 0.02 * (x % 16 > 0))
+        return sorted(scores, key=scores.__getitem__)
