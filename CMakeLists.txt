@@ -32,7 +32,7 @@ function(add_cpu_kernels name)
   target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}")
   target_compile_definitions(${name} PRIVATE JAXDNN_INSTRUCTION_SET=${name})
   target_compile_options(${name} PRIVATE
-    -O2 -fno-tree-vectorize -ffp-contract=fast -fvisibility=hidden ${ARGN})
+    -O2 -fno-tree-vectorize -ffp-contract=fast -fno-math-errno -fvisibility=hidden ${ARGN})
   target_link_libraries(_jaxdnn PRIVATE ${name})
 endfunction()
 

@@ -1,5 +1,7 @@
 """A layer's passes in PyTorch at its best: cuDNN autotuned, and replayed from a CUDA graph."""
 
+from collections.abc import Callable
+
 import torch
 
 from benchmarks import timing
@@ -8,7 +10,8 @@ from benchmarks.layer import Layer
 torch.backends.cudnn.benchmark = True
 
 
-def seconds_per_pass(layer: Layer, which: str, sets: int) -> float:
+def passes(layer: Layer, which: str, sets: int) -> Callable[[], list[object]]:
+    """A function that runs the pass on each of some sets of inputs."""
     device = "cpu" if timing.on_cpu() else "cuda"
     dtype = getattr(torch, layer.dtype.name)
     # PyTorch has channels last only in 2D and 3D, so a 1D layer gets a height of one.
@@ -38,7 +41,12 @@ def seconds_per_pass(layer: Layer, which: str, sets: int) -> float:
             return [aten.convolution(x, w, None, *geometry) for x, w, _ in inputs]
         return [aten.convolution_backward(dy, x, w, None, *geometry, wanted) for x, w, dy in inputs]
 
-    if device == "cpu":
+    return rotation
+
+
+def seconds_per_pass(layer: Layer, which: str, sets: int) -> float:
+    rotation = passes(layer, which, sets)
+    if timing.on_cpu():
         return timing.seconds_per_call(rotation, lambda _: None) / sets
     rotation()  # autotunes, which cannot be done during a capture
     graph = torch.cuda.CUDAGraph()

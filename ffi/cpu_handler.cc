@@ -29,73 +29,83 @@ const cpu::InstructionSet& instruction_set_named(std::string_view name) {
 struct Job {
   const cpu::InstructionSet& kernels;
   cpu::Plan plan;
-  cpu::Worker first_worker;
+  std::vector<void*> buffers;
+  size_t operand_count;
   Index tasks;
   ffi::Promise done = {};
   alignas(64) std::atomic<Index> claimed = 0, finished = 0;
 
   void work(Index slot) {
-    cpu::Worker worker = first_worker;
-    worker.scratch += slot * plan.scratch.bytes;
+    char* scratch = static_cast<char*>(buffers.back()) + slot * plan.scratch.bytes;
+    cpu::Worker worker = {buffers.data(), buffers.data() + operand_count, scratch, false};
     Index mine = 0;
     for (Index task; (task = claimed.fetch_add(1, std::memory_order_relaxed)) < tasks; ++mine) {
       kernels.run_task(plan, worker, task);
     }
     if (mine && finished.fetch_add(mine, std::memory_order_acq_rel) + mine == tasks) {
+      kernels.finish(plan, worker);
       done.SetAvailable();
     }
   }
 };
 
 // XLA maps large buffers afresh for each run, and faulting them in a small page at a time can take
-// longer than the convolution. This is only a hint, so its failure does not matter.
+// longer than the convolution. The range is rounded outwards, since a program's temporaries lie
+// side by side in one mapping. This is only a hint, so its failure does not matter.
 void ask_for_huge_pages([[maybe_unused]] const ffi::AnyBuffer& buffer) {
 #if defined(MADV_HUGEPAGE)
   constexpr uintptr_t kHugePage = 2 << 20;
+  if (buffer.size_bytes() < kHugePage / 2) return;
   const auto address = reinterpret_cast<uintptr_t>(buffer.untyped_data());
-  const uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
-  const uintptr_t end = (address + buffer.size_bytes()) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  const uintptr_t begin = address / kHugePage * kHugePage;
+  const uintptr_t end = (address + buffer.size_bytes() + kHugePage - 1) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
 
-// `sizes` has the planned bytes of each operand and of the result.
-cpu::Worker checked_buffers(ffi::RemainingArgs operands, const ffi::AnyBuffer& result,
-                            ffi::Span<const int64_t> sizes) {
-  cpu::Worker worker = {};
-  if (operands.size() > std::size(worker.operands) || operands.size() + 1 != sizes.size()) {
-    throw std::runtime_error("the call has the wrong number of operands");
+// The operands and then the results, which are checked against the planned `sizes` in bytes.
+std::vector<void*> checked_buffers(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                                   ffi::Span<const int64_t> sizes) {
+  if (results.empty() || operands.size() + results.size() != sizes.size()) {
+    throw std::runtime_error("the call has the wrong number of buffers");
   }
-  const auto address = [&](const ffi::AnyBuffer& buffer, size_t i) {
+  std::vector<void*> addresses(sizes.size());
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    const bool is_result = i >= operands.size();
+    const ffi::AnyBuffer buffer = is_result
+                                      ? *results.get<ffi::AnyBuffer>(i - operands.size()).value()
+                                      : operands.get<ffi::AnyBuffer>(i).value();
     if (static_cast<int64_t>(buffer.size_bytes()) != sizes[i]) {
       throw std::runtime_error("the call was planned for " + std::to_string(sizes[i]) +
                                " bytes in buffer " + std::to_string(i) + ", but was given " +
                                std::to_string(buffer.size_bytes()));
     }
-    return buffer.untyped_data();
-  };
-  for (size_t i = 0; i < operands.size(); ++i) {
-    worker.operands[i] = address(operands.get<ffi::AnyBuffer>(i).value(), i);
+    if (is_result) ask_for_huge_pages(buffer);
+    if (sizes[i]) addresses[i] = buffer.untyped_data();
   }
-  worker.result = address(result, operands.size());
-  return worker;
+  return addresses;
 }
 
-ffi::Future execute(ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                    ffi::Result<ffi::AnyBuffer> result, ffi::Result<ffi::AnyBuffer> scratch,
+// The last result is the workers' scratch memory. The last operand of a conditional call holds
+// flags, and nothing is done unless one is set.
+ffi::Future execute(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                     std::string_view instruction_set, ffi::Span<const int64_t> words,
-                    ffi::Span<const int64_t> sizes, int64_t workers) try {
+                    ffi::Span<const int64_t> sizes, int64_t workers, bool is_conditional) try {
   const cpu::InstructionSet& kernels = instruction_set_named(instruction_set);
   const cpu::Plan plan = read_cpu_plan(words.begin(), words.size());
-  cpu::Worker worker = checked_buffers(operands, *result, sizes);
-  if (workers < 1 || static_cast<Index>(scratch->size_bytes()) != workers * plan.scratch.bytes) {
+  const std::shared_ptr<Job> job(new Job{kernels, plan, checked_buffers(operands, results, sizes),
+                                         operands.size(), kernels.count_tasks(plan)});
+  if (workers < 1 || sizes.back() != workers * plan.scratch.bytes) {
     throw std::runtime_error("the call's workspace is not of the planned size");
   }
-  worker.scratch = static_cast<char*>(scratch->untyped_data());
-  ask_for_huge_pages(*result);
-
-  const std::shared_ptr<Job> job(new Job{kernels, plan, worker, kernels.count_tasks(plan)});
   ffi::Future future(job->done);
+  if (is_conditional && !operands.empty()) {
+    const char* flags = static_cast<char*>(job->buffers[operands.size() - 1]);
+    if (std::none_of(flags, flags + sizes[operands.size() - 1], [](char flag) { return flag; })) {
+      job->done.SetAvailable();
+      return future;
+    }
+  }
   if (workers > 1) workers = std::min({workers, job->tasks, pool.num_threads()});
   for (Index slot = 1; slot < workers; ++slot) pool.Schedule([job, slot] { job->work(slot); });
   job->work(0);
@@ -131,11 +141,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdnn_cpu_execute, execute,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
                                   .RemainingArgs()
-                                  .Ret<ffi::AnyBuffer>()
-                                  .Ret<ffi::AnyBuffer>()
+                                  .RemainingRets()
                                   .Attr<std::string_view>("instruction_set")
                                   .Attr<ffi::Span<const int64_t>>("plan")
                                   .Attr<ffi::Span<const int64_t>>("sizes")
-                                  .Attr<int64_t>("workers"));
+                                  .Attr<int64_t>("workers")
+                                  .Attr<bool>("is_conditional"));
 
 }  // namespace jaxdnn

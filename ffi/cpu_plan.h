@@ -22,16 +22,20 @@ inline cpu::Plan read_cpu_plan(const int64_t* words, size_t size) {
   const auto copy = [&](void* to, size_t bytes) {
     std::memcpy(to, take(bytes / sizeof(cpu::Index)), bytes);
   };
+  const auto point = [&](std::initializer_list<cpu::List*> lists) {
+    for (cpu::List* list : lists) {
+      list->size = *take(1);
+      list->values = take(list->size);
+    }
+  };
   cpu::Plan plan;
   copy(&plan, offsetof(cpu::Plan, axes));
   for (cpu::Axis& axis : plan.axes) {
     copy(&axis, offsetof(cpu::Axis, segments));
-    for (cpu::List* list :
-         {&axis.segments, &axis.phase_starts, &axis.tap_floats, &axis.tap_weights}) {
-      list->size = *take(1);
-      list->values = take(list->size);
-    }
+    point({&axis.segments, &axis.phase_starts, &axis.tap_floats, &axis.tap_weights});
   }
+  copy(&plan.program, offsetof(cpu::Program, locations));
+  point({&plan.program.locations, &plan.program.code, &plan.program.short_code});
   if (position != size) throw std::runtime_error("the call's plan is too long");
   return plan;
 }

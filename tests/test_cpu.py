@@ -29,13 +29,6 @@ from tests.cpu_cases import (
 )
 
 
-@pytest.fixture(params=["avx512", "avx2", "baseline"])
-def isa(request, monkeypatch):
-    if request.param not in cpu_launcher.INSTRUCTION_SETS:
-        pytest.skip(f"this CPU has no {request.param}")
-    monkeypatch.setenv("JAXDNN_CPU_ISA", request.param)
-
-
 def run(plans, operands):
     """In one program, which compiles faster than one for each."""
     with jax.default_device(jax.devices("cpu")[0]):

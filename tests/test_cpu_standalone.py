@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from jaxdnn.engines.cpu.plan import CpuPlan
+from jaxdnn.engines.cpu.convolution import ConvPlan
 from jaxdnn.problems.conv import ConvProblem, Role
 from jaxdnn.runtime import cpu_launcher
 from jaxdnn.runtime.cpu_call import InstructionSet
@@ -21,6 +21,16 @@ from tests.cpu_cases import (
     plans_for,
     random_problem,
     special_problem,
+)
+from tests.programs import assert_results
+from tests.test_cpu_map_and_pool import (
+    MAPS,
+    POOLS,
+    check_every_operation,
+    map_case,
+    plan_for,
+    pool_case,
+    random_map,
 )
 
 ROOT = Path(__file__).parents[1]
@@ -51,22 +61,27 @@ def problems():
 
 
 def launch_in(driver, call, *operands):
-    def length(count):
-        return np.int64(count).tobytes()
+    def numbers(*values):
+        return np.array(values, np.int64).tobytes()
 
-    blobs = [cpu_launcher.encode_plan(call).tobytes(), b"", b""]
-    for i, (array, buffer) in enumerate(zip(operands, call.operands, strict=True)):
-        blobs[1 + i] = array.transpose(buffer.order or range(array.ndim)).tobytes()
-    shape, dtype, order = call.result
-    driver.stdin.write(b"".join(length(len(blob)) + blob for blob in blobs))
-    driver.stdin.write(length(call.result.nbytes))
+    def sized(blob):
+        return numbers(len(blob)) + blob
+
+    def read(buffer):
+        blob = driver.stdout.read(buffer.nbytes)
+        assert len(blob) == buffer.nbytes, f"the driver died in {call}"
+        order = buffer.order or range(len(buffer.shape))
+        array = np.frombuffer(blob, buffer.dtype).reshape([buffer.shape[i] for i in order])
+        return array.transpose(np.argsort(order))
+
+    if call.is_conditional and not operands[-1].any():
+        return [operands[-2]]
+    driver.stdin.write(sized(cpu_launcher.encode_plan(call).tobytes()) + numbers(len(operands)))
+    for array, buffer in zip(operands, call.operands, strict=True):
+        driver.stdin.write(sized(array.transpose(buffer.order or range(array.ndim)).tobytes()))
+    driver.stdin.write(numbers(len(call.results), *(each.nbytes for each in call.results)))
     driver.stdin.flush()
-    result = driver.stdout.read(call.result.nbytes)
-    assert len(result) == call.result.nbytes, f"the driver died in {call}"
-    order = order or range(len(shape))
-    return (
-        np.frombuffer(result, dtype).reshape([shape[i] for i in order]).transpose(np.argsort(order))
-    )
+    return [read(each) for each in call.results]
 
 
 @pytest.mark.parametrize("build", BUILDS, ids=lambda build: build.isa.name)
@@ -89,7 +104,12 @@ def test_kernels(build, tmp_path, monkeypatch):
             operands = random_operands(problem)
             expected = conv_reference(problem.conv, problem.role, *operands)
             for plan in fragmented_plans(problem, monkeypatch) if i % 2 else plans_for(problem):
-                [result] = CpuPlan.run(plan, *operands)
+                [result] = ConvPlan.run(plan, *operands)
                 error = relative_error(result, expected)
                 assert error < error_bound(problem.out_dtype), (problem, plan.config)
+        maps = [*MAPS[:2], *map(random_map, range(8))]
+        for problem in (*maps, *POOLS[:-3]):
+            operands, expected = map_case(problem) if problem in maps else pool_case(problem)
+            assert_results((plan := plan_for(problem)).run(*operands), expected, plan)
+        check_every_operation(lambda plan, operands: plan.run(*operands))
     assert driver.returncode == 0

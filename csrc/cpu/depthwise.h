@@ -207,7 +207,7 @@ JAXDNN_INLINE float* second_operand(const Worker& worker) {
 
 void depthwise_task(const Plan& plan, Worker& worker, Index task) {
   slide_tile<false>(plan, worker, tile_at(plan, task), second_operand(worker),
-                    static_cast<float*>(worker.result));
+                    static_cast<float*>(worker.results[0]));
 }
 
 void depthwise_wgrad_task(const Plan& plan, Worker& worker, Index task) {

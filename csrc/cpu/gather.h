@@ -74,8 +74,9 @@ void gather_band(const Plan& plan, const Worker& worker, const float* source, co
   const Side& target = plan.target;
   const Index* outputs = region<Index>(worker, plan.scratch.outputs) + band.first;
   const Index all_terms = count_taps(plan) * plan.source.units;
-  float* out = target.in_place ? static_cast<float*>(worker.result) + first_channel(target, slice)
-                               : region<float>(worker, plan.scratch.target);
+  float* out = target.in_place
+                   ? static_cast<float*>(worker.results[0]) + first_channel(target, slice)
+                   : region<float>(worker, plan.scratch.target);
   Product product = {};
   product.a = source;
   product.rows = region<Index>(worker, plan.scratch.pixels) + band.first;
@@ -100,7 +101,8 @@ void gather_band(const Plan& plan, const Worker& worker, const float* source, co
     product.a += plan.source.block_pitch;
     product.out += target.block_pitch;
   }
-  if (!target.in_place) store_pixels(plan, target, slice, worker.result, outputs, out, band.count);
+  if (!target.in_place)
+    store_pixels(plan, target, slice, worker.results[0], outputs, out, band.count);
 }
 
 void gather_task(const Plan& plan, Worker& worker, Index task) {

@@ -11,7 +11,7 @@ using Index = int64_t;
 
 constexpr int kAxes = 4;  // the batch and three spatial ones
 
-enum class Type : Index { kFloat32, kBFloat16, kFloat16 };
+enum class Type : Index { kFloat32, kBFloat16, kFloat16, kByte };
 
 enum class Step : Index {
   kPackWeights,  // (w) -> packed
@@ -24,7 +24,12 @@ enum class Step : Index {
   kWinogradWgrad,
   kDepthwiseGather,
   kDepthwiseWgrad,
-  kTranspose,  // (activation) -> the same with its channels moved
+  kTranspose,   // (activation) -> the same with its channels moved
+  kMap,         // (inputs) -> outputs, and each sum with its tasks' shares
+  kAddWindows,  // (source) -> target, for a sum pool or its gradient
+  kAddChosen,   // (dy, choices) -> dx
+  kMaxWindows,  // (x) -> y, choices, either of which may be empty
+  kMinWindows,
 };
 
 // Kernels see a pixel's channels as blocks of units. A block is a group unless stated.
@@ -87,6 +92,38 @@ struct Blocking {
   Index ahead;  // floats from an output to the one to prefetch
 };
 
+// Of a pointwise program. jaxdnn/engines/cpu/assembler.py explains them.
+// clang-format off
+enum class Operation : Index {
+  kEnd, kFetch, kRead, kWrite, kLoad, kSave, kAccumulate, kAccumulateShort, kAdd, kSub,
+  kSubFrom, kMul, kDiv, kMax, kMin, kNeg, kAbs, kNot, kEq, kNe, kGt, kGe, kLt, kLe, kFma,
+  kAddProduct, kSelect,
+  kSign, kIsFinite, kRoundBfloat16, kRoundFloat16, kSqrt, kRsqrt, kExp, kExpm1, kLogistic,
+  kTanh, kLog, kLog1p, kErf, kErfc, kExp2, kCbrt, kFloor, kCeil, kSin, kCos, kTan, kAsin, kAcos,
+  kAtan, kSinh, kCosh, kAsinh, kAcosh, kAtanh, kRoundAway, kRoundEven, kRem, kPow, kAtan2,
+};
+// clang-format on
+
+// Where a program finds a value, or leaves one.
+enum class Place : Index {
+  kTemporary,
+  kConstant,
+  kScalar,     // an operand with one value
+  kChannels,   // with one for each channel
+  kTensor,     // with one for each element
+  kBroadcast,  // any other
+  kOutput,
+  kSum,
+};
+
+struct Program {
+  Index elements, pixels, channels;  // of the tensor, of one sample and of one pixel
+  Index period;                      // elements after which a ring starts again
+  Index task_elements;
+  List locations, code;
+  List short_code;  // for the tensor's last strip, if that is not whole
+};
+
 // Byte offsets in a worker's scratch memory, and its size.
 struct Scratch {
   Index source, target, sums, taps, pixels, outputs, staged_outputs, weights, points, zeros, bytes;
@@ -99,12 +136,13 @@ struct Plan {
   Blocking blocking;
   Scratch scratch;
   Axis axes[kAxes];
+  Program program;
 };
 
 // What one thread works with. Its tasks may come in any order.
 struct Worker {
-  const void* operands[2];
-  void* result;
+  const void* const* operands;
+  void* const* results;  // null where empty
   char* scratch;
   bool has_tables;  // those that all tasks share, which its first task fills in
 };
@@ -114,6 +152,7 @@ struct InstructionSet {
   int lanes, registers;
   Index (*count_tasks)(const Plan&);
   void (*run_task)(const Plan&, Worker&, Index task);
+  void (*finish)(const Plan&, const Worker&);  // after all tasks
 };
 
 extern const InstructionSet baseline, avx2, avx512;

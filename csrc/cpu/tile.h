@@ -17,11 +17,6 @@ struct Phase {
   Index along[kAxes];
 };
 
-template <class T>
-JAXDNN_INLINE T* region(const Worker& worker, Index offset) {
-  return reinterpret_cast<T*>(worker.scratch + offset);
-}
-
 JAXDNN_INLINE Index positions(const Axis& axis) {
   return ceil_div(axis.target_size, axis.target_step);
 }

@@ -76,7 +76,7 @@ void transpose_task(const Plan& plan, Worker& worker, Index task) {
     using T = decltype(element);
     for (Index i = matrices.first; i < matrices.first + matrices.count; ++i) {
       const T* from = static_cast<const T*>(worker.operands[0]) + i * height * width;
-      T* to = static_cast<T*>(worker.result) + i * height * width;
+      T* to = static_cast<T*>(worker.results[0]) + i * height * width;
       transpose_matrix(from + rows.first * width + columns.first, width,
                        to + columns.first * height + rows.first, height, rows.count, columns.count);
     }

@@ -2,6 +2,10 @@
 // the kernels' headers has internal linkage, so that no build can end up calling another's code.
 #pragma once
 
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
 #include <type_traits>
 #include <utility>
 
@@ -27,9 +31,11 @@ typedef float Vector __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
+enum class Byte : uint8_t {};  // a boolean, or a small integer
 
 JAXDNN_INLINE Index min(Index a, Index b) { return a < b ? a : b; }
 JAXDNN_INLINE Index max(Index a, Index b) { return a < b ? b : a; }
@@ -47,12 +53,23 @@ JAXDNN_INLINE Range take_piece(Index& task, Index total, Index piece) {
   return {first, min(piece, total - first)};
 }
 
+template <class T>
+JAXDNN_INLINE T* region(const Worker& worker, Index offset) {
+  return reinterpret_cast<T*>(worker.scratch + offset);
+}
+
 // Calls `body` with a value of the element type.
 template <class Body>
 JAXDNN_INLINE void with_type(Type type, Body body) {
   if (type == Type::kFloat32) return body(float{});
   if (type == Type::kBFloat16) return body(BFloat16{});
   body(Float16{});
+}
+
+// The same where the type may also be a byte.
+template <class Body>
+JAXDNN_INLINE void with_element(Type type, Body body) {
+  type == Type::kByte ? body(Byte{}) : with_type(type, body);
 }
 
 JAXDNN_INLINE Vector splat(float value) { return value - Vector{}; }
@@ -119,6 +136,24 @@ JAXDNN_INLINE void store(Float16* to, Vector value) {
   const Words too_large = ((Words)(value != value) & 0x200) | 0x7c00;
   const Words rounded = select((Vector)magnitude < 0x1p16f, finite, too_large);
   store_shorts(to, rounded | (bits ^ magnitude) >> 16);
+}
+
+// GCC would convert bytes one by one for AVX2.
+JAXDNN_INLINE Vector load(const Byte* from) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+#else
+  Bytes bytes;
+  __builtin_memcpy(&bytes, from, sizeof bytes);
+  return __builtin_convertvector(
+      __builtin_convertvector(__builtin_convertvector(bytes, Shorts), Ints), Vector);
+#endif
+}
+
+JAXDNN_INLINE void store(Byte* to, Vector value) {
+  const Ints ints = __builtin_convertvector(value, Ints);
+  const Bytes bytes = __builtin_convertvector(__builtin_convertvector(ints, Shorts), Bytes);
+  __builtin_memcpy(to, &bytes, sizeof bytes);
 }
 
 // The first `count` lanes, `stride` elements apart. The rest are zero.

@@ -98,7 +98,7 @@ void pack_weights(const Plan& plan, const T* w, float* packed, Index task) {
 void pack_task(const Plan& plan, Worker& worker, Index task) {
   with_type(plan.weights.type, [&](auto element) {
     pack_weights(plan, static_cast<const decltype(element)*>(worker.operands[0]),
-                 static_cast<float*>(worker.result), task);
+                 static_cast<float*>(worker.results[0]), task);
   });
 }
 

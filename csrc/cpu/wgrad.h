@@ -118,13 +118,14 @@ Range split_at(const Plan& plan, Index task, Index total) {
 }
 
 float* sums_of(const Plan& plan, const Worker& worker, Index task) {
-  return plan.blocking.splits == 1 ? region<float>(worker, plan.scratch.sums)
-                                   : static_cast<float*>(worker.result) + task * part_floats(plan);
+  return plan.blocking.splits == 1
+             ? region<float>(worker, plan.scratch.sums)
+             : static_cast<float*>(worker.results[0]) + task * part_floats(plan);
 }
 
 void finish_part(const Plan& plan, const Worker& worker, const Part& part, const float* sums) {
   if (plan.blocking.splits > 1 || plan.weights.in_place) return;
-  store_part(plan, part, {0, part.sources.count}, sums, worker.result);
+  store_part(plan, part, {0, part.sources.count}, sums, worker.results[0]);
 }
 
 void wgrad_task(const Plan& plan, Worker& worker, Index task) {
@@ -134,7 +135,7 @@ void wgrad_task(const Plan& plan, Worker& worker, Index task) {
   const Index sources = part.sources.count;
   float* sums = sums_of(plan, worker, task);
   if (plan.weights.in_place) {
-    sums = static_cast<float*>(worker.result) +
+    sums = static_cast<float*>(worker.results[0]) +
            weight_lanes(plan, part.blocks.first, part.sources.first, part.targets.first).offset;
     for_each_tap(plan, [&](Tap tap) {
       fill_steps(outputs + tap.number * sources, sources, tap.weight, plan.weights.source_stride);
@@ -160,7 +161,7 @@ void sum_task(const Plan& plan, Worker& worker, Index task) {
   const Part part = part_at(plan, task);
   const float* sums = static_cast<const float*>(worker.operands[0]) + task * part_floats(plan);
   store_part(plan, part, {first, min(kSummedUnits, part.sources.count - first)}, sums,
-             worker.result);
+             worker.results[0]);
 }
 
 }  // namespace

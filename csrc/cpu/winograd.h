@@ -179,7 +179,7 @@ void store_target(const Plan& plan, const Worker& worker, Range band, Range targ
                   const float* matrices) {
   const Side& side = plan.target;
   const Index matrix_pitch = side.block_pitch;
-  T* array = static_cast<T*>(worker.result) + targets.first;
+  T* array = static_cast<T*>(worker.results[0]) + targets.first;
   for_each_patch(plan, band, [&](Index row, const Patch& corner) {
     T* pixels[4];
     find_square<2>(plan, &Axis::target_size, corner, array, side.width, (T*)nullptr, pixels);
@@ -224,7 +224,7 @@ void transform_weights(const Plan& plan, const T* w, float* packed, Range source
 void winograd_pack_task(const Plan& plan, Worker& worker, Index task) {
   with_type(plan.weights.type, [&](auto element) {
     transform_weights(plan, static_cast<const decltype(element)*>(worker.operands[0]),
-                      static_cast<float*>(worker.result),
+                      static_cast<float*>(worker.results[0]),
                       take_piece(task, plan.source.units, kPackedUnits));
   });
 }

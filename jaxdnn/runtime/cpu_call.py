@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+FLOAT32 = np.dtype(np.float32)
+
 
 class InstructionSet(NamedTuple):
     name: str
@@ -24,6 +26,11 @@ class Step(enum.IntEnum):
     DEPTHWISE_GATHER = 7
     DEPTHWISE_WGRAD = 8
     TRANSPOSE = 9
+    MAP = 10
+    ADD_WINDOWS = 11
+    ADD_CHOSEN = 12
+    MAX_WINDOWS = 13
+    MIN_WINDOWS = 14
 
 
 class Unit(enum.IntEnum):
@@ -60,6 +67,10 @@ class Axis(NamedTuple):
     tap_floats: list[int]
     tap_weights: list[int]
 
+    @staticmethod
+    def without_taps(size: int, tile: int) -> "Axis":
+        return Axis(size, size, 1, 1, tile, 1, 1, 1, 1, [], [], [], [])
+
 
 class Weights(NamedTuple):
     dtype: np.dtype
@@ -81,6 +92,55 @@ class Blocking(NamedTuple):
     chunk: int = 1
     splits: int = 1
     ahead: int = 0
+
+
+OPERATIONS = """
+    end fetch read write load save accumulate accumulate_short add sub sub_from mul div max min
+    neg abs not eq ne gt ge lt le fma add_product select
+    sign is_finite round_bfloat16 round_float16 sqrt rsqrt exp expm1 logistic tanh log log1p erf
+    erfc exp2 cbrt floor ceil sin cos tan asin acos atan sinh cosh asinh acosh atanh round_away
+    round_even rem pow atan2
+""".split()  # noqa: SIM905
+
+
+class Place(enum.IntEnum):
+    TEMPORARY = 0
+    CONSTANT = 1
+    SCALAR = 2
+    CHANNELS = 3
+    TENSOR = 4
+    BROADCAST = 5
+    OUTPUT = 6
+    SUM = 7
+
+
+class Location(NamedTuple):
+    """As in csrc/cpu/map.h, like `Instruction`."""
+
+    place: Place
+    dtype: np.dtype = FLOAT32
+    buffer: int = 0
+    offset: int = 0
+    strides: tuple[int, int, int] = (0, 0, 0)
+
+
+class Instruction(NamedTuple):
+    operation: int
+    first: int
+    second: int
+
+
+class Code(NamedTuple):
+    """plan.h's `Program`."""
+
+    elements: int
+    pixels: int
+    channels: int
+    period: int
+    task_elements: int
+    locations: list[Location]
+    code: list[Instruction]
+    short_code: list[Instruction]
 
 
 class Scratch(NamedTuple):
@@ -107,6 +167,13 @@ class Layout(NamedTuple):
     blocking: Blocking
     axes: tuple[Axis, ...]
 
+    @staticmethod
+    def without_weights(
+        dtype: np.dtype, channels: int, axes: tuple[Axis, ...], band: int = 1
+    ) -> "Layout":
+        side = Side(dtype, Unit.SCALAR, channels, channels, channels, True, 0, 0, 0)
+        return Layout(side, side, Weights(dtype, 0, 0, 0), Blocking(1, 1, 1, band=band), axes)
+
 
 class Buffer(NamedTuple):
     shape: tuple[int, ...]
@@ -123,6 +190,10 @@ class CpuCall(NamedTuple):
     instruction_set: InstructionSet
     layout: Layout
     operands: tuple[Buffer, ...]
-    result: Buffer
+    results: tuple[Buffer, ...]
     workers: int  # at most: the pool may have fewer threads
     scratch: Scratch = Scratch()
+    code: Code = Code(0, 0, 0, 0, 0, [], [], [])
+    # It is skipped unless its last operand has a flag set. The operand before that is then the
+    # result, and is otherwise overwritten with it.
+    is_conditional: bool = False

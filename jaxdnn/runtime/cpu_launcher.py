@@ -2,19 +2,19 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import _jaxdnn
 import jax
 import numpy as np
 
-from jaxdnn.runtime.cpu_call import CpuCall, InstructionSet
+from jaxdnn.runtime.cpu_call import Buffer, CpuCall, InstructionSet
 
 TARGET = "jaxdnn_cpu"
 CACHE_LINE = 64
 INSTRUCTION_SETS = {each[0]: InstructionSet(*each) for each in _jaxdnn.cpu_instruction_sets()}
-_TYPE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2}
+_TYPE_CODES = {"float32": 0, "bfloat16": 1, "float16": 2, "bool": 3}
 
 # At import, so that exported programs and those from JAX's compilation cache find their handler.
 jax.ffi.register_ffi_target(TARGET, _jaxdnn.cpu_handler(), platform="cpu")
@@ -39,8 +39,9 @@ def _words(value: Any) -> Iterator[int]:
         for field in value:
             yield from _words(field)
     elif isinstance(value, list):
-        yield len(value)
-        yield from value
+        words = list(_words(tuple(value))) if value and isinstance(value[0], tuple) else value
+        yield len(words)
+        yield from words
     else:
         yield _TYPE_CODES[value.name] if isinstance(value, np.dtype) else value
 
@@ -57,25 +58,24 @@ def scratch_bytes(call: CpuCall) -> int:
 
 def encode_plan(call: CpuCall) -> np.ndarray:
     *shared, axes = call.layout
-    return np.fromiter(_words((call.step, *shared, _scratch_offsets(call), axes)), np.int64)
+    fields = (call.step, *shared, _scratch_offsets(call), axes, call.code)
+    return np.fromiter(_words(fields), np.int64)
 
 
-def launch(call: CpuCall, *operands: jax.Array) -> jax.Array:
-    """The workers' scratch memory is a second result, so that XLA plans it."""
-    sizes = [each.nbytes for each in (*call.operands, call.result)]
-    result, _ = jax.ffi.ffi_call(
+def launch(call: CpuCall, *operands: jax.Array) -> Sequence[jax.Array]:
+    """The workers' scratch memory is one more result, so that XLA plans it."""
+    results = (*call.results, Buffer((scratch_bytes(call),), np.dtype(np.uint8)))
+    return jax.ffi.ffi_call(
         TARGET,
-        [
-            jax.ShapeDtypeStruct(call.result.shape, call.result.dtype),
-            jax.ShapeDtypeStruct((scratch_bytes(call),), np.uint8),
-        ],
+        [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results],
         input_layouts=[each.order for each in call.operands],
-        output_layouts=[call.result.order, None],
+        output_layouts=[each.order for each in results],
+        input_output_aliases={len(operands) - 2: 0} if call.is_conditional else None,
     )(
         *operands,
         instruction_set=call.instruction_set.name,
         plan=encode_plan(call),
-        sizes=np.array(sizes, np.int64),
+        sizes=np.array([each.nbytes for each in (*call.operands, *results)], np.int64),
         workers=np.int64(call.workers),
-    )
-    return result
+        is_conditional=call.is_conditional,
+    )[:-1]

@@ -5,8 +5,9 @@ import functools
 import math
 from collections.abc import Sequence
 
+from jaxdnn.engines.cpu.convolution import ConvPlan, common_refusal
 from jaxdnn.engines.cpu.geometry import Geometry, ceil_div
-from jaxdnn.engines.cpu.plan import FLOAT32, TASK_CYCLES, CpuPlan, common_refusal, workers_for
+from jaxdnn.engines.cpu.plan import TASK_CYCLES, workers_for
 from jaxdnn.engines.cpu.tiling import (
     CACHE_BYTES,
     INDEX_BYTES,
@@ -19,14 +20,14 @@ from jaxdnn.engines.device import Device
 from jaxdnn.engines.solver import Solver
 from jaxdnn.problems.conv import ConvProblem
 from jaxdnn.runtime import cpu_launcher
-from jaxdnn.runtime.cpu_call import Blocking, CpuCall, Layout, Scratch, Step
+from jaxdnn.runtime.cpu_call import FLOAT32, Blocking, CpuCall, Layout, Scratch, Step
 
 STRIP = 8  # pixels
 MOST_TAPS = 4096  # which are added up in one running sum
 
 
 @dataclasses.dataclass(frozen=True)
-class DepthwisePlan(CpuPlan):
+class DepthwisePlan(ConvPlan):
     @functools.cached_property
     def geometry(self) -> Geometry:
         k, c, *taps = self.problem.conv.w_axes

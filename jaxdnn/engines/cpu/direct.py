@@ -4,8 +4,9 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
+from jaxdnn.engines.cpu.convolution import ConvPlan, common_refusal
 from jaxdnn.engines.cpu.geometry import LANES, Geometry
-from jaxdnn.engines.cpu.plan import CpuPlan, common_refusal, workers_for
+from jaxdnn.engines.cpu.plan import workers_for
 from jaxdnn.engines.cpu.tiling import choose_tiling
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.solver import Solver
@@ -15,7 +16,7 @@ from jaxdnn.runtime.cpu_call import CpuCall, Step
 
 
 @dataclasses.dataclass(frozen=True)
-class DirectPlan(CpuPlan):
+class DirectPlan(ConvPlan):
     lanes: str
 
     @functools.cached_property

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -77,6 +78,16 @@ class PixelAxis:
             [sample[tap.offset] * pitch for tap in taps],
             [tap.index * self.weight_stride for tap in taps],
         )
+
+
+def pixel_axes(
+    batch: int, spatial: Sequence[GatherAxis], tap_strides: Sequence[int]
+) -> tuple[PixelAxis, ...]:
+    """The kernels work along the last axis, so the idle ones go first."""
+    pairs = zip(spatial, tap_strides, strict=True)
+    axes = [PixelAxis(_untouched(batch)), *itertools.starmap(PixelAxis, pairs)]
+    axes = [axis for axis in axes if axis.gather != UNIT_AXIS]
+    return (*[PixelAxis(UNIT_AXIS)] * (1 + SPATIAL_AXES - len(axes)), *axes)
 
 
 class Channels(NamedTuple):
@@ -154,11 +165,7 @@ class Geometry:
             images = conv.batch if self.source.plane or self.target.plane else 1
             sizes = (1, 1, images, conv.x.pixels // images)
             return tuple(PixelAxis(_untouched(size)) for size in sizes)
-        pairs = zip(spatial, conv.w_strides(self.w_order).taps, strict=True)
-        axes = [PixelAxis(_untouched(conv.batch)), *itertools.starmap(PixelAxis, pairs)]
-        # The kernels work along the last axis, so the idle ones go first.
-        axes = [axis for axis in axes if axis.gather != UNIT_AXIS]
-        return (*[PixelAxis(UNIT_AXIS)] * (1 + SPATIAL_AXES - len(axes)), *axes)
+        return pixel_axes(conv.batch, spatial, conv.w_strides(self.w_order).taps)
 
     @functools.cached_property
     def positions(self) -> tuple[int, ...]:

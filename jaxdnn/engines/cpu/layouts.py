@@ -6,18 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdnn.problems.tensor import Activation
-from jaxdnn.runtime.cpu_call import (
-    Axis,
-    Blocking,
-    Buffer,
-    CpuCall,
-    InstructionSet,
-    Layout,
-    Side,
-    Step,
-    Unit,
-    Weights,
-)
+from jaxdnn.runtime.cpu_call import Axis, Buffer, CpuCall, InstructionSet, Layout, Step
 
 TASK_ELEMENTS = 16 * 1024
 
@@ -59,11 +48,10 @@ def transposition(
     pairs = [(channels, channel_tile), (pixels, pixel_tile)]
     stack = (images, TASK_ELEMENTS // (channel_tile * pixel_tile))
     axes = tuple(
-        Axis(size, size, 1, 1, tile, 1, 1, 1, 1, [], [], [], [])
+        Axis.without_taps(size, tile)
         for size, tile in [(1, 1), stack, *(pairs[::-1] if is_result else pairs)]
     )
-    side = Side(dtype, Unit.SCALAR, channels, channels, channels, True, 0, 0, 0)
-    layout = Layout(side, side, Weights(dtype, 0, 0, 0), Blocking(1, 1, 1), axes)
+    layout = Layout.without_weights(dtype, channels, axes)
     array, moved = Buffer(tensor.shape, dtype), Buffer((tensor.elements,), dtype)
     operand, result = (moved, array) if is_result else (array, moved)
-    return CpuCall(Step.TRANSPOSE, isa, layout, (operand,), result, workers)
+    return CpuCall(Step.TRANSPOSE, isa, layout, (operand,), (result,), workers)

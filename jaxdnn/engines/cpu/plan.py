@@ -3,59 +3,30 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
 
-import jax
-import numpy as np
-
-from jaxdnn.engines.cpu.geometry import SPATIAL_AXES, Channels, Geometry
-from jaxdnn.engines.cpu.layouts import transposition
-from jaxdnn.engines.device import Device
-from jaxdnn.engines.solver import Plan, dtype_refusal
-from jaxdnn.problems.conv import ConvProblem
-from jaxdnn.problems.tensor import Activation
+from jaxdnn.engines.solver import P, Plan
 from jaxdnn.runtime import cpu_launcher
-from jaxdnn.runtime.cpu_call import Buffer, CpuCall, InstructionSet, Layout, Scratch, Step
+from jaxdnn.runtime.cpu_call import CpuCall, InstructionSet
 
-FLOAT32 = np.dtype(np.float32)
 CYCLE_SECONDS = 1 / 3e9
-TRANSPOSE_CYCLES = 0.3  # for a byte
+BYTE_CYCLES = 0.15  # to or from memory
+CALL_CYCLES = 3_000
 TASK_CYCLES = 100_000  # less is not worth waking a thread for
-
-
-def common_refusal(problem: ConvProblem, device: Device) -> str | None:
-    if device.platform != "cpu":
-        return "runs on CPUs only"
-    if problem.is_fused:
-        return "fuses no pointwise work"
-    if len(problem.conv.in_size) > SPATIAL_AXES:
-        return f"takes at most {SPATIAL_AXES} spatial dimensions"
-    return dtype_refusal(problem.dtype, problem.out_dtype)
 
 
 def workers_for(cycles: float) -> int:
     return max(1, min(cpu_launcher.usable_cores(), int(cycles / TASK_CYCLES)))
 
 
-def _through(array: jax.Array, *calls: CpuCall | None) -> jax.Array:
-    for call in filter(None, calls):
-        array = cpu_launcher.launch(call, array)
-    return array
-
-
 @dataclasses.dataclass(frozen=True)
-class CpuPlan(Plan[ConvProblem]):
-    """One or two calls. XLA orders them, so that no thread has to wait for a step to end."""
+class CpuPlan(Plan[P]):
+    """A few calls. XLA orders them, so that no thread has to wait for a step to end."""
 
     isa: str
 
     @property
     def instruction_set(self) -> InstructionSet:
         return cpu_launcher.INSTRUCTION_SETS[self.isa]
-
-    @property
-    @abc.abstractmethod
-    def geometry(self) -> Geometry: ...
 
     @property
     @abc.abstractmethod
@@ -71,91 +42,9 @@ class CpuPlan(Plan[ConvProblem]):
 
     @property
     def seconds(self) -> float:
-        moved = sum(call.result.nbytes for call in self._transpositions if call)
-        return (self.cycles + moved * TRANSPOSE_CYCLES) * CYCLE_SECONDS
+        return self.cycles * CYCLE_SECONDS
 
     @property
     def workspace_bytes(self) -> int:
-        between = sum(call.result.nbytes for call in self.calls[:-1])
-        between += sum(call.result.nbytes for call in self._transpositions if call)
+        between = sum(result.nbytes for call in self.calls[:-1] for result in call.results)
         return between + sum(map(cpu_launcher.scratch_bytes, self.calls))
-
-    @property
-    def _activations(self) -> tuple[tuple[Activation, Channels], ...]:
-        """The kernel's source and target."""
-        problem, geometry = self.problem, self.geometry
-        tensors = (problem.source, problem.target)
-        source, target = tensors[::-1] if geometry.is_wgrad else tensors
-        return (source, geometry.source), (target, geometry.target)
-
-    @functools.cached_property
-    def _transpositions(self) -> list[CpuCall | None]:
-        calls = []
-        for is_target, (tensor, channels) in enumerate(self._activations):
-            is_result = bool(is_target) and not self.geometry.is_wgrad
-            workers = workers_for(tensor.elements)
-            call = transposition(tensor, channels.dtype, self.instruction_set, workers, is_result)
-            calls.append(None if channels.plane else call)
-        return calls
-
-    def _buffers(self) -> Iterator[Buffer]:
-        """Of the source and the target. XLA rearranges what we have no faster way for."""
-        for (tensor, channels), moved in zip(self._activations, self._transpositions, strict=True):
-            if moved:
-                yield Buffer((tensor.elements,), channels.dtype)
-            else:
-                order = None if channels.plane else tensor.channels_last
-                yield Buffer(tensor.shape, channels.dtype, order)
-
-    def _w(self, dtype: np.dtype) -> Buffer:
-        return Buffer(self.problem.conv.w_shape, dtype, self.geometry.w_order)
-
-    def _call(
-        self, step: Step, layout: Layout, operands: tuple[Buffer, ...], result: Buffer, workers: int
-    ) -> CpuCall:
-        return CpuCall(step, self.instruction_set, layout, operands, result, workers)
-
-    def gather_calls(
-        self,
-        step: Step,
-        layout: Layout,
-        scratch: Scratch,
-        tasks: int,
-        packing: tuple[Step, int] | None = None,
-    ) -> tuple[CpuCall, ...]:
-        """`packing` is the step that prepares the weights, and the floats that it leaves."""
-        w = self._w(self.problem.dtype)
-        calls = []
-        if packing:
-            pack, floats = packing
-            packed = Buffer((floats,), FLOAT32)
-            calls.append(self._call(pack, layout, (w,), packed, workers_for(floats)))
-            w = packed
-        source, target = self._buffers()
-        main = self._call(step, layout, (source, w), target, min(tasks, workers_for(self.cycles)))
-        return (*calls, main._replace(scratch=scratch))
-
-    def wgrad_calls(
-        self, step: Step, layout: Layout, scratch: Scratch, tasks: int, part_floats: int
-    ) -> tuple[CpuCall, ...]:
-        """Each task sums `part_floats` of dw over its split."""
-        operands, dw = tuple(self._buffers()), self._w(self.problem.out_dtype)
-        main = self._call(step, layout, operands, dw, min(tasks, workers_for(self.cycles)))
-        if layout.blocking.splits == 1:
-            own_sums = 0 if layout.weights.in_place else FLOAT32.itemsize * part_floats
-            return (main._replace(scratch=scratch._replace(sums=own_sums)),)
-        sums = Buffer((tasks * part_floats,), FLOAT32)
-        total = self._call(Step.SUM_SPLITS, layout, (sums,), dw, workers_for(sums.shape[0] / 2))
-        return main._replace(result=sums, scratch=scratch), total
-
-    def run(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        move_source, move_target = self._transpositions
-        if self.geometry.is_wgrad:
-            dy, x = operands
-            main, *rest = self.calls
-            sums = cpu_launcher.launch(main, _through(x, move_source), _through(dy, move_target))
-            return [_through(sums, *rest)]
-        source, w = operands
-        *packing, main = self.calls
-        target = cpu_launcher.launch(main, _through(source, move_source), _through(w, *packing))
-        return [_through(target, move_target)]

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jaxdnn.engines.cpu.convolution import ConvPlan, common_refusal
 from jaxdnn.engines.cpu.direct import DirectPlan
 from jaxdnn.engines.cpu.geometry import Channels, Geometry, ceil_div
-from jaxdnn.engines.cpu.plan import CpuPlan, common_refusal, workers_for
+from jaxdnn.engines.cpu.plan import workers_for
 from jaxdnn.engines.cpu.tiling import (
     FLOAT_BYTES,
     INDEX_BYTES,
@@ -40,7 +41,7 @@ def _matrix_pitch(floats: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class WinogradPlan(CpuPlan):
+class WinogradPlan(ConvPlan):
     @functools.cached_property
     def geometry(self) -> Geometry:
         return Geometry(self.problem, self.instruction_set, "target")
