@@ -210,3 +210,13 @@ def test_bad_arguments(changes, error, message):
     good = {"x": np.ones((2, 4, 3), np.float32), "scale": np.ones(3), "bias": np.ones(3)}
     with pytest.raises(error, match=message):
         jaxdnn.batch_norm(**good | changes)
+
+
+@pytest.mark.parametrize(("axis", "planar"), [(1, True), (-1, False), (2, False)])
+def test_channels_first_arrays_are_read_as_they_lie(axis, planar):
+    x = jax.ShapeDtypeStruct((64, 56, 56, 56), jnp.bfloat16)
+    vector = jax.ShapeDtypeStruct((56,), jnp.float32)
+    function = functools.partial(forward_and_backward, axis=axis)
+    kernels = jaxdnn.explain(function, x, vector, vector, x, arch="sm_90").kernels
+    assert len(kernels) == 4
+    assert all(f"planar={planar}" in kernel.config for kernel in kernels)

@@ -140,8 +140,9 @@ def test_drop_ins_and_plain_lax():
 def test_says_why_work_stays_with_xla():
     function = fuse(lambda x, w: jax.nn.relu(conv(x, w)))
     on_cpu = explain(function, X, W, arch="cpu")
-    assert [isinstance(kernel.problem, ConvProblem) for kernel in on_cpu.kernels] == [True]
-    assert "only convolutions" in on_cpu.left_to_xla[0].reason
+    assert [isinstance(kernel.problem, ConvProblem) for kernel in on_cpu.kernels] == [True, False]
+    by_name = explain(fuse(lambda x, w: jax.nn.relu(conv(x, w)), engine="xla"), X, W, arch="cpu")
+    assert "xla engine was asked for" in str(by_name)
     integers = [jax.ShapeDtypeStruct(each.shape, jnp.int32) for each in (X, W)]
     assert "not int32" in str(explain(function, *integers, arch="sm_90"))
 

@@ -91,7 +91,9 @@ def test_on_cpu_every_convolution_is_ours():
     text = jax.jit(step).trace(X, W).lower(lowering_platforms=("cpu",)).as_text()
     assert "jaxdnn_cpu" in text
     assert "stablehlo.convolution" not in text
-    assert "stablehlo.reverse" not in text
+    assert "rev" not in [
+        row.operation for row in jaxdnn.explain(step, X, W, arch="cpu").left_to_xla
+    ]
 
 
 def test_flax_resnet_in_bfloat16_is_as_accurate_as_stock():

@@ -9,6 +9,7 @@ from jax import lax
 from jaxdnn import fuse
 from jaxdnn.engines.device import H100
 from jaxdnn.engines.gpu.expressions import TEMPLATES
+from jaxdnn.fusion.hints import as_activation
 from jaxdnn.fusion.operations import WITH_XLA
 from jaxdnn.problems.conv import ConvProblem
 from jaxdnn.problems.pool import PoolProblem
@@ -70,7 +71,7 @@ def test_every_expression_agrees_with_lax():
     special = {"fma", "select", "not", "and", "or", "xor", "round_bfloat16", "round_float16"}
 
     def everything(a, b):
-        a = lax.reduce_window(a[:, :, None], 0.0, lax.add, (1,) * 4, (1,) * 4, "VALID")[:, :, 0]
+        a = as_activation(a, 2)
         results = {
             name: WITH_XLA[name](*(a, b)[: 1 + ("{1}" in text)])
             for name, text in TEMPLATES.items()

@@ -133,7 +133,9 @@ class Algebra:
             return self._merged_shifts(args, dtype)
         if name == "sub" and is_constant(args[1], 0) and not np.signbit(args[1].node.param):
             return args[0]
-        if name == "div" and _as_centred(args[0]) and _is_coefficient(args[1]):
+        if name == "eq":
+            return self._compared_with_extreme(args)
+        if name == "div" and _is_op(args[1], "sqrt") and len(args[1].axes) < len(args[0].axes):
             inverse = self._float("div", self.constant(1, FLOAT32, args[1].shape), args[1])
             return self._float("mul", args[0], inverse, dtype=dtype)
         if name == "gt" and is_constant(args[1], 0):
@@ -144,6 +146,15 @@ class Algebra:
                     "gt", [View(relu, axes, args[0].shape, relu.dtype), args[1]], BOOL
                 )
         return None
+
+    def _compared_with_extreme(self, args: Sequence[View]) -> View | None:
+        """max's derivative tests x == max(x, y). x >= y also holds if x is off by a bit."""
+        x, extreme = args
+        operands = extreme.inputs() if _is_op(extreme, "max", "min") else []
+        if x not in operands:
+            return None
+        operands.remove(x)
+        return self._node("ge" if extreme.node.name == "max" else "le", [x, *operands], BOOL)
 
     def _merged_scales(self, args: Sequence[View], dtype: np.dtype) -> View | None:
         """(x * a) * b is x * (a * b)."""
@@ -157,8 +168,12 @@ class Algebra:
         return None
 
     def _merged_shifts(self, args: Sequence[View], dtype: np.dtype) -> View | None:
-        """(x - m) * a + b is x * a + (b - m * a)."""
+        """(x + a) + b is x + (a + b), and (x - m) * a + b is x * a + (b - m * a)."""
         shifted = _tensor_and_coefficient(args)
+        if shifted and _is_op(shifted[0], "add"):
+            inner, b = _tensor_and_coefficient(shifted[0].inputs()), shifted[1]
+            if inner and b.axes and inner[1].axes == b.axes:
+                return self._float("add", inner[0], self._float("add", inner[1], b), dtype=dtype)
         scaled = shifted and _as_scaled(shifted[0])
         centred = scaled and _as_centred(scaled[0])
         if not (shifted and scaled and centred):

@@ -53,7 +53,7 @@ def channels_last_axes(spatial_rank: int) -> tuple[int, ...]:
 def seconds(problem: Any, device: Device, engine: str | None) -> float:
     """The cost of work that is optional: infinite if none of our kernels will do it."""
     try:
-        plan = choose(problem, device, engine).plan
+        plan = choose(problem, device, engine, tuned=False).plan
     except UnsupportedError:
         return math.inf
     return math.inf if plan is None else plan.seconds
@@ -177,7 +177,7 @@ class Anchors:
         engine: str | None,
     ) -> View:
         try:
-            choice = choose(problem, self._device, engine)
+            choice = choose(problem, self._device, engine, tuned=False)
         except UnsupportedError as error:
             if isinstance(problem, ConvProblem):
                 raise
@@ -197,8 +197,9 @@ def _read_pool(reduction: Reduction, x: View, params: Mapping[str, Any]) -> tupl
     axes = zip(window, stride, padding, strict=True)
     windows = _Windows.over([each == (1, 1, (0, 0)) for each in axes])
     batch, *size, channels = windows.arranged(x).shape
-    steps = map(windows.spatial, (window, stride, dilation, padding))
-    pool = Pool(reduction, batch, channels, tuple(size), *steps, channels_last_axes(len(size)))  # type: ignore[call-arg, arg-type]
+    window, stride, dilation, padding = map(windows.spatial, (window, stride, dilation, padding))
+    layout = channels_last_axes(len(size))
+    pool = Pool(reduction, batch, channels, tuple(size), window, stride, dilation, padding, layout)
     if 0 in (pool.x.elements, pool.y.elements):
         raise LeftToXlaError("it is empty")
     return pool, windows

@@ -64,7 +64,7 @@ def _call(thunk: Callable[[], Result], engine: str | None) -> Result:
 
     jaxpr, operands = jaxprs.trace(arrays, ())
     results = iter(apply_fused(jaxpr, operands, engine))
-    return structures[0].unflatten(next(results) if leaf is _Traced else leaf for leaf in leaves)
+    return jax.tree.unflatten(structures[0], [next(results) if x is _Traced else x for x in leaves])
 
 
 class _Traced:

@@ -13,7 +13,7 @@ from jaxdnn.ops.conv_from_lax import from_lax
 
 def reverses_filter(rev: JaxprEqn, conv: JaxprEqn) -> bool:
     """Whether `rev`, whose result is the convolution's rhs, flips just the filter's taps."""
-    shape, taps = rev.outvars[0].aval.shape, conv.params["dimension_numbers"][1][2:]
+    shape, taps = jaxprs.result_aval(rev).shape, conv.params["dimension_numbers"][1][2:]
     return all(shape[axis] == 1 for axis in set(rev.params["dimensions"]) ^ set(taps))
 
 
@@ -21,7 +21,7 @@ def convolve(
     eqn: JaxprEqn, lhs: Any, rhs: Any, engine: str | None, rhs_reversed: bool = False
 ) -> Any:
     result = from_lax(lhs, rhs, eqn.params, rhs_reversed=rhs_reversed).apply(lhs, rhs, engine)
-    sharding = eqn.outvars[0].aval.sharding
+    sharding = jaxprs.result_aval(eqn).sharding
     return jax.sharding.reshard(result, sharding) if any(sharding.spec) else result
 
 

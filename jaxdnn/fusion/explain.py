@@ -51,7 +51,9 @@ def explain(
 
     def on_arrays(*tracers: Any) -> list[Any]:
         given = iter(tracers)
-        args, kwargs = structure.unflatten(next(given) if _is_array(x) else x for x in leaves)
+        args, kwargs = jax.tree.unflatten(
+            structure, [next(given) if _is_array(x) else x for x in leaves]
+        )
         # The arguments count as results, since NNX objects are changed in place.
         return list(filter(_is_array, jax.tree.leaves((fn(*args, **kwargs), args, kwargs))))
 
@@ -77,7 +79,7 @@ def _live(jaxpr: Jaxpr) -> Jaxpr:
     return pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 
 
-def _may_vary(eqn: JaxprEqn) -> bool:
+def _may_vary(eqn: Any) -> bool:
     name = eqn.primitive.name
     if not name.startswith("scatter"):
         return name in _MAY_VARY

@@ -34,7 +34,7 @@ def schedule(graph: Graph, layout: Layout) -> Schedule:
     stages = _stages(graph, layout)
     leaders = _leaders(graph, layout, stages)
     groups: dict[Node, Group] = collections.defaultdict(Group)
-    group_of = {}
+    group_of: dict[Node, Group] = {}
     steps: dict[Group | Node, tuple[Stage, bool]] = {}
     for node in graph.nodes:
         if node.kind is Kind.RESULT and node.args[0].node.kind is Kind.ANCHOR:

@@ -25,6 +25,11 @@ def trace(function: Callable[..., Any], avals: Sequence[Any]) -> tuple[Jaxpr, li
     return split_consts(jax.make_jaxpr(function)(*avals))
 
 
+def result_aval(eqn: JaxprEqn) -> Any:
+    """Of an equation with one array as its result."""
+    return eqn.outvars[0].aval
+
+
 def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     """Applies the equation to new operands."""
     source = eqn.source_info

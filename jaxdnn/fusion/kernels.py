@@ -55,17 +55,22 @@ class KernelMaker:
             return [self._with_xla(self._body(group, [], None), group.sums)]
         if anchor is None:
             return [self._map(group, outputs)] if outputs or group.sums else []
+        kept = [anchor, *outputs] if keeps_anchor else outputs
         ways = []
         for prologues in self._prologue_options(anchor):
-            if anchor.param.has_epilogue:
-                kept = [anchor, *outputs] if keeps_anchor else outputs
-                ways.append([self._anchored(group, anchor, prologues, kept)])
-            if not anchor.param.has_epilogue:
-                ways.append([self._anchored(group, anchor, prologues, None)])
-            elif outputs or group.sums:
+            fused = self._anchored(
+                group, anchor, prologues, kept if anchor.param.has_epilogue else None
+            )
+            ways.append([fused])
+            if (outputs or group.sums) and fused.cost > self._least_cost_apart(anchor):
                 bare = self._anchored(group, anchor, prologues, None)
                 ways.append([bare, self._map(group, outputs)])
         return min(ways, key=lambda way: sum(kernel.cost for kernel in way))
+
+    def _least_cost_apart(self, anchor: Node) -> float:
+        """A bound that saves asking the solvers, whose answers take most of the planning time."""
+        problem, engine, _ = anchor.param
+        return self._cost(problem, engine, 0) + anchor.nbytes / self.device.bandwidth
 
     def _is_recomputed(self, view: View) -> bool:
         return view.node in self.layout.members and view.node not in self.stored
@@ -82,12 +87,11 @@ class KernelMaker:
 
         stores = [places[node] for node in outputs]
         terms = [places[total.args[0].node] for total in group.sums]
-        body = programs.write(stores, terms, computes, self._is_settled, anchor and places[anchor])
+        result = places[anchor] if anchor else None
+        body = programs.write(stores, terms, computes, self._is_settled, result)
         if implied := self._implied(body.inputs):
             own.update(implied)
-            return programs.write(
-                stores, terms, computes, self._is_settled, anchor and places[anchor]
-            )
+            return programs.write(stores, terms, computes, self._is_settled, result)
         return body
 
     def _implied(self, inputs: Sequence[View]) -> list[Node]:
@@ -104,10 +108,9 @@ class KernelMaker:
 
     def _map(self, group: Group, outputs: Sequence[Node]) -> Kernel:
         body, results = self._body(group, outputs, None), (*outputs, *group.sums)
-        tensor = activation_of(
-            self.layout.places[outputs[0] if outputs else results[0].args[0].node]
-        )
-        problem = MapProblem(tensor, body.program)
+        place = self.layout.places[outputs[0] if outputs else results[0].args[0].node]
+        tensor = activation_of(place)
+        problem = MapProblem(tensor, body.program, self.layout.lies_in_planes(place))
         cost = self._cost(problem, self.engine, tensor.elements * len(body.program.ops))
         if cost == math.inf:
             return self._with_xla(body, results)

@@ -5,6 +5,7 @@ That is known at convolutions and pools, and spreads from them along pointwise w
 
 import collections
 import dataclasses
+from collections.abc import Iterator
 
 from jaxdnn.engines.device import Device
 from jaxdnn.fusion.anchors import Anchor, channels_last_axes, seconds
@@ -81,7 +82,7 @@ def lay_out(graph: Graph, device: Device, engine: str | None) -> Layout:
     results = [_result_place(node) for node in anchors if node.param.has_epilogue]
     layout.places.update((place.node, place) for place in results)
     operands = [arg for node in anchors for arg in node.args[: len(node.param.activation_operands)]]
-    for seed in (*results, *operands, *graph.marked):
+    for seed in (*results, *operands, *graph.marked, *_normalised_tensors(graph)):
         if seed.is_full and seed.node.kind is not Kind.CONSTANT:
             spread(seed)
     for node in graph.nodes:
@@ -92,6 +93,17 @@ def lay_out(graph: Graph, device: Device, engine: str | None) -> Layout:
         args = (arg.cast(arg.node.dtype) for arg in layout.places[node].inputs())
         layout.aligned[node] = [arg.node for arg in args if layout.places.get(arg.node) == arg]
     return layout
+
+
+def _normalised_tensors(graph: Graph) -> Iterator[View]:
+    """A sum of squares for each channel shows a batchnorm, whoever wrote it."""
+    for node in graph.nodes:
+        if node.kind is Kind.SUM and len(node.shape) == 1 and 0 in node.param:
+            terms = node.args[0].node
+            is_square = terms.name == "mul" and len(set(terms.args)) == 1
+            if is_square and len(terms.shape) > 2 and 0 not in terms.shape:
+                (channel,) = set(range(len(terms.shape))) - set(node.param)
+                yield View.of(terms).transposed([*node.param, channel])
 
 
 def _result_place(anchor: Node) -> View:

@@ -8,13 +8,13 @@ values from those that the forward half is likely to store anyway.
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxdnn.fusion import jaxprs
 from jaxdnn.fusion.bodies import CONVOLUTIONS, POOLS, fused_p
@@ -44,7 +44,7 @@ class Value:
 
     @property
     def made_by(self) -> str | None:
-        return self.step and self.step.name
+        return self.step.name if self.step else None
 
     @property
     def is_zero(self) -> bool:
@@ -70,7 +70,7 @@ class Half(NamedTuple):
     steps: list[Step]
     outputs: list[Value]
 
-    def __call__(self, *operands: Any) -> list[Any]:
+    def run(self, *operands: Any) -> list[Any]:
         arrays = dict(zip(self.inputs, operands, strict=True))
         for step in self.steps:
             results = jaxprs.bind(step.eqn, [arrays.get(a, a.constant) for a in step.args])
@@ -91,7 +91,7 @@ def linearise(jaxpr: Jaxpr, perturbed: Sequence[bool], engine: str | None) -> Li
     tangents = [Value(a.to_tangent_aval()) for a, on in zip(avals, perturbed, strict=True) if on]
     inputs = [*primals, *tangents]
     whole = jax.make_jaxpr(_jvp(jaxpr, perturbed, is_float, engine))(*(v.aval for v in inputs))
-    steps, results = _flatten(whole, inputs)
+    steps, results = _flatten(whole, inputs, jaxprs.plain_call_body)
     outputs, float_tangents = results[: len(is_float)], iter(results[len(is_float) :])
 
     linear_values = set(tangents)
@@ -148,14 +148,16 @@ def _jvp(
     return jvp
 
 
-def _flatten(jaxpr: Any, inputs: Sequence[Value]) -> tuple[list[Step], list[Value]]:
+def _flatten(
+    jaxpr: Any, inputs: Sequence[Value], body_of: Callable[[JaxprEqn], Any]
+) -> tuple[list[Step], list[Value]]:
     steps = []
 
     def constant(value: Any) -> Value:
         return Value(jax.typeof(value), constant=value)
 
     def apply(eqn: JaxprEqn, args: list[Value]) -> list[Value]:
-        if (body := jaxprs.plain_call_body(eqn)) is not None:
+        if (body := body_of(eqn)) is not None:
             return jaxprs.interpret(body, args, apply, constant)
         step = Step(eqn, args)
         step.results = [Value(var.aval, step) for var in eqn.outvars]
@@ -174,37 +176,18 @@ def _steps_for(outputs: Iterable[Value], steps: Sequence[Step]) -> list[Step]:
     return kept[::-1]
 
 
-def _inner_equations(eqn: JaxprEqn) -> list[JaxprEqn]:
-    """The equation, or those that it calls if it has a custom derivative."""
-    if eqn.primitive.name != "custom_jvp_call":
-        return [eqn]
-    inner = jaxprs.all_equations(eqn.params["call_jaxpr"])
-    return [each for each in inner if each.primitive.name not in ("jit", "custom_jvp_call")]
+def _contents(step: Step) -> tuple[list[Step], list[Value]]:
+    """The step and its results, or what it calls if it has a custom derivative."""
+    if step.name != "custom_jvp_call":
+        return [step], step.results
+    return _flatten(step.eqn.params["call_jaxpr"], step.args, jaxprs.call_body)
 
 
 def _is_relu(step: Step) -> bool:
-    inner = _inner_equations(step.eqn)
-    if len(inner) != 1 or inner[0].primitive.name != "max" or len(step.results) != 1:
+    steps, results = _contents(step)
+    if [each.name for each in steps] != ["max"] or results != steps[0].results:
         return False
-    if step.name == "max":
-        return step.args[1].is_zero
-    bound = inner[0].invars[1]
-    is_zero = isinstance(bound, Literal) and not bound.aval.shape and bound.val == 0
-    return is_zero and len(step.args) == 1 and _returns_its_result(step.eqn.params["call_jaxpr"])
-
-
-def _returns_its_result(body: Any) -> bool:
-    """For a body that holds one operation: whether that maps the input to the output."""
-    body = jaxprs.split_consts(body)[0]
-    while len(body.eqns) == 1 and body.outvars == body.eqns[0].outvars:
-        (eqn,) = body.eqns
-        if eqn.invars[:1] != body.invars:
-            return False
-        inner = list(jaxprs_in_params(eqn.params))
-        if not inner:
-            return True
-        body = inner[0]
-    return False
+    return steps[0].args[:1] == step.args[:1] and steps[0].args[1].is_zero
 
 
 def _simplify_masks(steps: Sequence[Step]) -> None:
@@ -227,11 +210,7 @@ def _recomputable(
     known: Sequence[Step], linear: Sequence[Step], outputs: list[Value]
 ) -> list[Step]:
     """The known steps that the linear half repeats, if it wants their results."""
-    cheap = {
-        step
-        for step in known
-        if all(eqn.primitive.name in _CHEAP for eqn in _inner_equations(step.eqn))
-    }
+    cheap = {step for step in known if all(each.name in _CHEAP for each in _contents(step)[0])}
     # The user's remat has chosen what its recomputation starts from.
     handed_over = {a for s in linear if any(jaxprs_in_params(s.eqn.params)) for a in s.args}
     users = collections.defaultdict(list)
@@ -250,8 +229,6 @@ def _recomputable(
         (value,) = step.results
         full = (arg for arg in step.args if arg.size == value.size)
         own = set().union(*(sources.get(arg, {arg}) for arg in full))
-        if step.name == "broadcast_in_dim" and step.args[0].size != value.size:
-            own = set()
         waits = not follows_sum.isdisjoint(step.args)
         is_tensor = sum(size > 1 for size in value.aval.shape) > 1
         heavy = [user.name for user in users[value] if user not in cheap]

@@ -20,7 +20,7 @@ class NnxObjects:
     def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self._nnx = sys.modules.get("flax.nnx")  # without it there are no such objects
         if inspect.ismethod(fn):
-            fn, args = fn.__func__, (fn.__self__, *args)
+            args, fn = (fn.__self__, *args), fn.__func__
         self._call = (fn, args, kwargs)
         leaves = jax.tree.leaves(self._call, self._is_object) if self._nnx else []
         self._objects = [leaf for leaf in leaves if self._is_object(leaf)]

@@ -48,7 +48,7 @@ def plan(jaxpr: Jaxpr, device: Device, engine: str | None) -> FusionPlan:
 
 
 def _compared(layout: Layout) -> set[Node]:
-    """x == max(x, y), say, must hold whether x is read or recomputed. Signs need no rounding."""
+    """These must compare alike whether they are read or recomputed. Signs need no rounding."""
     return {
         arg.node
         for node in layout.members

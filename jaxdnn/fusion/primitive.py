@@ -38,7 +38,7 @@ def why_only_convolutions(
     """Why pointwise work and pools stay with XLA, or None if they are fused."""
     if parse_engine(engine).engine == "xla":
         return "the xla engine was asked for"
-    if not device.is_gpu:
+    if not device.is_gpu and device.platform != "cpu":
         return f"on {device.platform} only convolutions are taken over"
     if is_partitioned or any(any(aval.sharding.spec) for aval in jaxprs.array_avals(jaxpr)):
         return "the work is sharded: use shard_map to fuse each device's part"
@@ -67,13 +67,13 @@ def _jvp(
         for tangent in tangents
     ]
     forward, linear, has_tangent = linearise(jaxpr, perturbed, engine)
-    results = call_fused(forward, primals, engine)
+    results = call_fused(forward.run, primals, engine)
     outputs, residuals = results[: len(has_tangent)], results[len(has_tangent) :]
     operands = [*residuals, *primals, *_picked(tangents, perturbed)]
     read = {*(arg for step in linear.steps for arg in step.args), *linear.outputs}
     is_read = [value in read for value in linear.inputs]
     linear = linear._replace(inputs=_picked(linear.inputs, is_read))
-    moved = call_fused(linear, _picked(operands, is_read), engine)
+    moved = call_fused(linear.run, _picked(operands, is_read), engine)
     zeros = [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
     return outputs, _merged(has_tangent, moved, zeros)
 

@@ -77,7 +77,11 @@ class _Reader:
             return _view(eqn, args[0])
         if name in POINTWISE_PRIMITIVES:
             return self._pointwise(eqn, args)
-        if name == "reduce_sum":
+        # vmap turns a psum over its own axis into one over an axis of the array.
+        is_local = name in ("psum", "psum_invariant") and all(
+            isinstance(a, int) for a in params["axes"]
+        )
+        if name == "reduce_sum" or (is_local and len(args) == 1):
             _require_dtypes(KERNEL_DTYPES, args[0].dtype)
             return self._algebra.sum(args[0], [int(axis) for axis in params["axes"]])
         if name == "conv_general_dilated":
@@ -98,7 +102,7 @@ class _Reader:
             return self._activation(args[0], params["axis"])
         if eqn.primitive is pivot_p and _is_narrow_convolution(args[0]):
             # The sums can then go in its epilogue, and lose less than its rounding already has.
-            return self._algebra.constant(0, FLOAT32, eqn.outvars[0].aval.shape)
+            return self._algebra.constant(0, FLOAT32, jaxprs.result_aval(eqn).shape)
         raise LeftToXlaError(NO_KERNEL)
 
     def _activation(self, x: View, axis: int) -> View:
@@ -125,7 +129,8 @@ class _Reader:
 
     def _pointwise(self, eqn: JaxprEqn, args: list[View]) -> View:
         name, params, algebra = eqn.primitive.name, eqn.params, self._algebra
-        shape, dtype = eqn.outvars[0].aval.shape, eqn.outvars[0].aval.dtype
+        aval = jaxprs.result_aval(eqn)
+        shape, dtype = aval.shape, aval.dtype
         args = [View(arg.node, arg.axes, shape, arg.dtype) for arg in args]
         _require_dtypes(_PROGRAM_DTYPES, dtype)
         if name == "convert_element_type":
@@ -160,7 +165,7 @@ def _require_dtypes(allowed: Sequence[np.dtype], *dtypes: Any) -> None:
 
 
 def _view(eqn: JaxprEqn, x: View) -> View:
-    name, params, aval = eqn.primitive.name, eqn.params, eqn.outvars[0].aval
+    name, params, aval = eqn.primitive.name, eqn.params, jaxprs.result_aval(eqn)
     if name == "broadcast_in_dim":
         return x.moved([int(axis) for axis in params["broadcast_dimensions"]], aval.shape)
     order = params.get("permutation") or (name == "reshape" and params["dimensions"])

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jaxdnn.engines.choice import TUNED
+
 
 class KernelRow(NamedTuple):
     """One call of jaxdnn's kernels."""
@@ -65,7 +67,7 @@ class Explanation:
             return f"No jaxdnn kernel runs on {self.arch}."
         rows = [("calls", "kernel", "solver", "moves", "workspace", "estimate", "fused")]
         for kernel, calls in collections.Counter(self.kernels).items():
-            solver = f"{kernel.engine}/{kernel.solver}"
+            solver = f"{kernel.engine}/{kernel.solver}" + " (tuned)" * (kernel.reason == TUNED)
             sizes = map(_bytes, (kernel.bytes_moved, kernel.workspace_bytes))
             moved, workspace = sizes
             time = _time(kernel.seconds)

@@ -58,12 +58,14 @@ def batch_norm_inference(
 
 @functools.partial(jax.jit, static_argnames=("axis", "axis_name", "engine"), inline=True)
 def _training(*operands: Any, axis: int, axis_name: Hashable | None, engine: str | None) -> Any:
-    return fuse(_normalise, engine=engine)(*operands, axis, axis_name)
+    return fuse(functools.partial(_normalise, axis=axis, axis_name=axis_name), engine=engine)(
+        *operands
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("axis", "engine"), inline=True)
 def _inference(*operands: Any, axis: int, engine: str | None) -> jax.Array:
-    return fuse(_apply_statistics, engine=engine)(*operands, axis)
+    return fuse(functools.partial(_apply_statistics, axis=axis), engine=engine)(*operands)
 
 
 def _normalise(
