@@ -88,7 +88,8 @@ def test_every_expression_agrees_with_lax():
         for p in kernels_of(fuse(everything), a, b)
     ]
     assert {op.name for program in programs if program for op in program.ops} >= set(TEMPLATES)
-    expected = run(everything, a, b)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = run(everything, a, b)
     with real_kernels():
         actual = run(fuse(everything), a, b)
     for name, value in expected.items():

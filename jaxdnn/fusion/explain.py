@@ -31,7 +31,7 @@ _MAY_VARY = frozenset(
     | {"dot_general", "ragged_dot_general", "conv_general_dilated"}
     | {primitive.name for primitive in PRIMITIVES.values()}
 )
-_TRIVIAL = VIEW_PRIMITIVES | {"pvary", "jaxdnn_activation"}
+_TRIVIAL = VIEW_PRIMITIVES | {"pvary", "jaxdnn_activation", "jaxdnn_pivot"}
 _OTHER_SUM = "a sum that is not per channel"
 _NO_ACTIVATION = "not on the activations of a convolution, a pool or batch_norm"
 
