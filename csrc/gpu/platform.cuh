@@ -206,10 +206,17 @@ DEVICE void await_copies() {
 
 template <int kBytes>
 DEVICE void copy_async(void* to, const void* from, bool inside) {
+  // Word by word, since a copy of a whole struct would go through the stack on AMD's GPUs.
   struct alignas(kBytes) Bytes {
     u32 at[kBytes / 4];
   };
-  *static_cast<Bytes*>(to) = inside ? *static_cast<const Bytes*>(from) : Bytes{};
+  u32 words[kBytes / 4] = {};
+  if (inside) {
+#pragma unroll
+    for (int i = 0; i < kBytes / 4; ++i) words[i] = static_cast<const Bytes*>(from)->at[i];
+  }
+#pragma unroll
+  for (int i = 0; i < kBytes / 4; ++i) static_cast<Bytes*>(to)->at[i] = words[i];
 }
 
 DEVICE void commit_copies() {}

@@ -16,7 +16,11 @@ from pathlib import Path
 from typing import Any
 
 NAME = "hipRTC"
-OPTIONS = ("-std=c++17", "-O3", "-Rpass-analysis=kernel-resource-usage")
+OPTIONS = (
+    *("-std=c++17", "-O3", "-Rpass-analysis=kernel-resource-usage"),
+    # A lambda that stays a call keeps all that it captures on the stack.
+    *("-mllvm", "-amdgpu-early-inline-all=true", "-mllvm", "-amdgpu-function-calls=false"),
+)
 _OLDEST_MAJOR = 6
 
 

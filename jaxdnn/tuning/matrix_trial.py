@@ -18,7 +18,7 @@ class Pair(NamedTuple):
     plain: Any  # a plan
 
 
-def _uses_units(plan: Any) -> bool:
+def uses_units(plan: Any) -> bool:
     return "kOnUnits = true" in plan.call.source
 
 
@@ -29,7 +29,7 @@ def pairs(device: Device) -> list[Pair]:
         for problem in samples.convolutions(fused=True)
         if (with_units := with_units_for(problem, device)) != device
         for each in ranked_candidates(problem, with_units)
-        if each.rank == 0 and _uses_units(each.plan)
+        if each.rank == 0 and uses_units(each.plan)
     ]
 
 

@@ -31,7 +31,7 @@ class Measurement(NamedTuple):
     def fault(self) -> str:
         """Empty unless it raised or disagreed."""
         differs = self.agreed is False
-        return f"differs from XLA's result by {self.error:.2g}" if differs else self.failure
+        return f"differs from the reference by {self.error:.2g}" if differs else self.failure
 
 
 def _compile(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -15,6 +15,13 @@ _MEMORY_LATENCY = 7e-7
 _MEMORY_EFFICIENCY = 0.96
 
 
+def most_registers(device: Device) -> int:
+    """Plans count NVIDIA's fragments. AMD's are up to four times as large, so they get a margin."""
+    if device.platform == "rocm" and device.matrix_flops:
+        return 200 if device.wave_size == 64 else 144
+    return MOST_REGISTERS
+
+
 def resident_blocks(threads: int, registers: int) -> int:
     """How many blocks share a core, if each thread needs so many registers."""
     allotted = -(-threads // 64) * 64

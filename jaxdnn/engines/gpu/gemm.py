@@ -10,8 +10,8 @@ from jaxdnn.engines.gpu import convolution, geometry
 from jaxdnn.engines.gpu.builder import CallBuilder, Constant
 from jaxdnn.engines.gpu.convolution import PortableConvSolver, Side
 from jaxdnn.engines.gpu.cost import (
-    MOST_REGISTERS,
     KernelWork,
+    most_registers,
     partial_sums_seconds,
     resident_blocks,
 )
@@ -241,7 +241,7 @@ class GemmPlan(GpuPlan[ConvProblem]):
             for each in self.loaders[not self.is_wgrad :]
         )
         has_room = self.shared_bytes <= self.device.shared_bytes
-        return has_lanes and has_room and self.registers <= MOST_REGISTERS
+        return has_lanes and has_room and self.registers <= most_registers(self.device)
 
     @functools.cached_property
     def work(self) -> KernelWork:

@@ -122,7 +122,7 @@ class Schedule:
         self.registers = self._registers(loading / self.batches)
         self.fits = (
             self.shared_bytes <= device.shared_bytes
-            and self.registers <= cost.MOST_REGISTERS
+            and self.registers <= cost.most_registers(device)
             and loading / self.batches <= _MOST_AHEAD_REGISTERS
         )
         by_memory = device.core_shared_bytes // (self.shared_bytes + 1024) or 1

@@ -13,7 +13,7 @@ from jaxdnn.engines.gpu import convolution, halo
 from jaxdnn.engines.gpu.convolution import Side
 from jaxdnn.engines.gpu.cost import (
     CORE_REGISTERS,
-    MOST_REGISTERS,
+    most_registers,
 )
 from jaxdnn.engines.gpu.halo import CHUNK_BYTES, Access
 from jaxdnn.engines.gpu.halo_slab import (
@@ -116,7 +116,7 @@ class Block:
     def spare_registers(self) -> int:
         """What a thread has left for loads in flight."""
         slab, warps = self.slab, -(-self.slab.warps * self.resident // 4) * 4
-        allowed = min(MOST_REGISTERS, CORE_REGISTERS // (warps * LANES) // 8 * 8)
+        allowed = min(most_registers(self.device), CORE_REGISTERS // (warps * LANES) // 8 * 8)
         m, n = slab.fragments_m, slab.fragments_n
         offsets = m * (1 if slab.source.in_chunks or self.in_pairs else 2)
         fragments = 2 * n + 12 if self.on_units else 16 * n + 64
