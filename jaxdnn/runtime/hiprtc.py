@@ -20,6 +20,8 @@ OPTIONS = (
     *("-std=c++17", "-O3", "-Rpass-analysis=kernel-resource-usage"),
     # A lambda that stays a call keeps all that it captures on the stack.
     *("-mllvm", "-amdgpu-early-inline-all=true", "-mllvm", "-amdgpu-function-calls=false"),
+    # So does an array that a loop indexes, if the loop is too long for LLVM to unroll by default.
+    *("-mllvm", "-pragma-unroll-threshold=1000000"),
 )
 _OLDEST_MAJOR = 6
 

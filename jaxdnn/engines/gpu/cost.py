@@ -16,10 +16,10 @@ _MEMORY_EFFICIENCY = 0.96
 
 
 def most_registers(device: Device) -> int:
-    """Plans count NVIDIA's fragments. AMD's are up to four times as large, so they get a margin."""
-    if device.platform == "rocm" and device.matrix_flops:
-        return 200 if device.wave_size == 64 else 144
-    return MOST_REGISTERS
+    """Plans count as NVRTC allots. On AMD's cards they need a margin, most for matrix fragments."""
+    if device.platform != "rocm":
+        return MOST_REGISTERS
+    return 128 if device.matrix_flops and device.wave_size == 32 else 200
 
 
 def resident_blocks(threads: int, registers: int) -> int:

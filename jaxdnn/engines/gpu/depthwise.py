@@ -295,9 +295,10 @@ class PortableDepthwise(PortableConvSolver):
         return None if tiles(problem) else "has no tile for this stride and channel multiplier"
 
     def plans(self, problem: ConvProblem, device: Device) -> list[DepthwisePlan]:
+        fitting = [each for each in tiles(problem) if each.registers <= cost.most_registers(device)]
         by_tile = [
             sorted(_plans_of(problem, device, tile), key=lambda plan: plan.seconds)
-            for tile in tiles(problem)
+            for tile in fitting or tiles(problem)
         ]
         by_tile.sort(key=lambda plans: plans[0].seconds)
         kinds = [[p for p in by_tile if (p[0].tile.samples == 1) == b] for b in (False, True)]
