@@ -159,13 +159,24 @@ class GatherPlan(GpuPlan[ConvProblem]):
         cycles = waves * (
             -(-self.point_tiles // self.walkers) * tile + self.take_turns * epilogue / 2
         )
-        memory = problem.bytes_moved / self.device.bandwidth
+        memory = (problem.bytes_moved + self._write_penalty()) / self.device.bandwidth
         others = hardware.START_SECONDS + LAUNCH_SECONDS * bool(self.epilogue.sums)
         if not self.planar_source:
             others += transpose_seconds(self.device, problem.source, problem.dtype.itemsize)
         if not self.planar_target:
             others += transpose_seconds(self.device, problem.target, problem.out_dtype.itemsize)
         return others + hardware.overlapped(cycles / hardware.CLOCK, memory)
+
+    def _write_penalty(self) -> float:
+        """In bytes. Memory prefers whole pixels to parts of them that arrive at different times."""
+        penalty = hardware.WRITE_COST
+        if self.channel_tiles > 1:
+            penalty += (
+                hardware.SPLIT_WRITE_COST
+                * ROW_BYTES
+                / (self.tile_channels * self.problem.out_dtype.itemsize)
+            )
+        return penalty * self.epilogue.bytes_written(self.problem.target)
 
     def _epilogue_cycles(self) -> float:
         vector = 16 // self.problem.out_dtype.itemsize

@@ -8,26 +8,29 @@ PRODUCT_ROWS = 64
 PRODUCT_DEPTH_BYTES = 32
 BARRIER_BYTES = 1024  # room for every ring's barriers
 MAX_STAGES = 12
-L2_BYTES = 40e6
+# Tensor cores truncate as they add, so the error of one running sum grows with its length.
+MAX_SUM_TERMS = 2**16
 
 # Fitted to the times of many plans of many layers, bare and fused. Cycles are one core's.
-CLOCK = 1.91e9  # what the card holds under matrix work
-START_SECONDS = 2e-6  # the launch, and the first loads that nothing hides
-STEP_CYCLES = 74  # between two batches of products
-BOX_CYCLES = 47  # for the copy engine to start a box
-ROW_CYCLES = 0.46  # and to fill a row of it
-LATENCY_CYCLES = 2000  # from asking for a box to having it
-SHARED_BYTE_CYCLES = 0.0045
-TRANSFORM_CYCLES = 1.8  # for each instruction of a warp that applies a prologue
-SHARE_CYCLES = 450  # for such a warp to fetch a box's constants
-TRANSPOSE_CYCLES = 150  # for one box of float32, with three warps at work
-EPILOGUE_CYCLES = 5  # for each instruction of a warp in the epilogue
-PASS_CYCLES = 560  # for each pass through the staging area
-LOAD_CYCLES = 1800  # for a batch of the epilogue's loads
-STORE_CYCLES = 23  # for each column of a block of dw
-PLANAR_ROW_CYCLES = 14  # for three warps to fetch a row of a channels-first source
-PLANAR_STORE_CYCLES = 120  # for each vector of a channels-first target
-OVERLAP = 3.1  # see `overlapped`
+CLOCK = 1.93e9  # what the card holds under matrix work
+START_SECONDS = 1.4e-6  # the launch, and the first loads that nothing hides
+STEP_CYCLES = 150  # between two batches of products
+BOX_CYCLES = 13  # for the copy engine to start a box
+ROW_CYCLES = 2.1  # and to fill a row of it
+LATENCY_CYCLES = 2200  # from asking for a box to having it
+SHARED_BYTE_CYCLES = 0.0061
+TRANSFORM_CYCLES = 2.5  # for each instruction of a warp that applies a prologue
+SHARE_CYCLES = 270  # for such a warp to fetch a box's constants
+TRANSPOSE_CYCLES = 170  # for one box of float32, with three warps at work
+EPILOGUE_CYCLES = 4.9  # for each instruction of a warp in the epilogue
+PASS_CYCLES = 540  # for each pass through the staging area
+LOAD_CYCLES = 1200  # for a batch of the epilogue's loads
+STORE_CYCLES = 27  # for each column of a block of dw
+PLANAR_ROW_CYCLES = 50  # for three warps to fetch a row of a channels-first source
+PLANAR_STORE_CYCLES = 65  # for each vector of a channels-first target
+WRITE_COST = 0.21  # what a byte written costs beyond a byte read
+SPLIT_WRITE_COST = 0.1  # and beyond that, if 128 bytes of a wider pixel are written at a time
+OVERLAP = 3.5  # see `overlapped`
 
 
 def registers(transforms: bool) -> tuple[int, int]:

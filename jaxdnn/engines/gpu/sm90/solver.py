@@ -1,5 +1,6 @@
 """Which convolutions Hopper's kernels take."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -8,19 +9,22 @@ from jaxdnn.engines.gpu.builder import FLOAT32
 from jaxdnn.engines.gpu.plan import GpuPlan
 from jaxdnn.engines.gpu.sm90 import operand
 from jaxdnn.engines.gpu.sm90.gather import gather_plans
-from jaxdnn.engines.gpu.sm90.hardware import PRODUCT_DEPTH_BYTES, ROW_BYTES
+from jaxdnn.engines.gpu.sm90.hardware import MAX_SUM_TERMS, PRODUCT_DEPTH_BYTES, ROW_BYTES
 from jaxdnn.engines.gpu.sm90.repack import RepackedPlan, channel_multiple, repacked_forms
 from jaxdnn.engines.gpu.sm90.stacked import StackedConv, StackedPlan, group_channels, stacked_form
 from jaxdnn.engines.gpu.sm90.walk import MAX_INDEX, walk
-from jaxdnn.engines.gpu.sm90.wgrad import wgrad_plans
+from jaxdnn.engines.gpu.sm90.wgrad_boxes import box_wgrad_plans
+from jaxdnn.engines.gpu.sm90.wgrad_lines import line_wgrad_plans
 from jaxdnn.engines.solver import Plan, Solver, dtype_refusal
 from jaxdnn.problems.conv import ConvProblem, Role
 
-_MAX_TAPS = 2048  # their tables are in constant memory
+_MAX_TAPS = 1024  # their tables are in constant memory
 
 
 def _direct_plans(problem: ConvProblem, device: Device) -> Iterator[GpuPlan[ConvProblem]]:
-    return (wgrad_plans if problem.role is Role.WGRAD else gather_plans)(problem, device)
+    if problem.role is not Role.WGRAD:
+        return gather_plans(problem, device)
+    return itertools.chain(box_wgrad_plans(problem, device), line_wgrad_plans(problem, device))
 
 
 def _direct_refusal(problem: ConvProblem, device: Device) -> str | None:
@@ -37,6 +41,11 @@ def _direct_refusal(problem: ConvProblem, device: Device) -> str | None:
     path = walk(conv, problem.role, 0)
     if max(conv.x.pixels, conv.y.pixels, math.prod(conv.w_shape)) > MAX_INDEX:
         return "takes under 2^31 pixels and weights"
+    if (
+        problem.role is not Role.WGRAD
+        and conv.taps * group_channels(conv, problem.source) > MAX_SUM_TERMS
+    ):
+        return f"takes sums of up to {MAX_SUM_TERMS} terms"
     if not path.taps:
         return "no tap reaches the result"
     reasons = (operand.prologue_refusal(each, problem.dtype) for each in problem.prologues)
