@@ -9,7 +9,7 @@ import pytest
 
 from jaxdnn.engines.gpu import builder
 from jaxdnn.engines.gpu.halo import lay_out
-from jaxdnn.engines.gpu.halo_gather import HaloPlan, halo_plans
+from jaxdnn.engines.gpu.halo_gather import halo_plans
 from jaxdnn.engines.gpu.halo_schedule import Schedule
 from jaxdnn.testing import conv_reference
 from tests.conv_cases import BF16, F16, F32, channels_first, layer
@@ -69,9 +69,9 @@ STEM = layer(3, (37, 35), 3, 20, 3, 2, 1, layout=channels_first)
 )
 def test_every_way_of_loading_ahead(problem):
     operands, expected = operands_and_results(problem)
-    tiling = halo_plans(problem, CRAMPED)[0].schedule.tiling
+    best = halo_plans(problem, CRAMPED)[0]
     for ahead in (True, False):
-        plan = HaloPlan(problem, CRAMPED, Schedule(tiling, CRAMPED, ahead, not ahead))
+        plan = dataclasses.replace(best, schedule=Schedule(best.schedule.tiling, CRAMPED, ahead))
         assert plan.schedule.tiling.tiles > plan.schedule.workers
         assert plan.schedule.keeps_weights == (problem.conv is STEM)
         assert_results(run_plan(plan, operands), expected, plan)

@@ -10,8 +10,8 @@
 //   K  runs over a table of the window's chunks along Z and X. Y is unrolled apart from these, so
 //      that a fragment of the source serves every row of the cell whose window holds it.
 //
-// The weights are banded to match, and halo_weights has put them in the order of use. Warps divide
-// bundles, N and M. Results go through shared memory, where they take the source's place.
+// The weights are banded to match (halo_weights.cuh). Warps divide bundles, N and M.
+// Results go through shared memory, where they take the source's place.
 #pragma once
 
 #include "gather.cuh"
@@ -263,8 +263,15 @@ struct HaloGather {
     Source source;
     u32 turn = 0;
 
-    if constexpr (kKeepsWeights) copy_weights(weights(0, 0), 0, kSlabs);
-    if constexpr (kAhead) begin(source, turn, worker, 0);
+    if constexpr (kKeepsWeights && Config::kPacked >= 0) copy_weights(weights(0, 0), 0, kSlabs);
+    look_ahead(source, turn, worker, 0);
+    if constexpr (Config::kPacked < 0) {
+#pragma unroll
+      for (u32 first = 0; first < Band::kSetChunks; first += Config::kThreads) {
+        if (first + threadIdx.x < Band::kSetChunks)
+          Band::make_chunk(buffers, set, first + threadIdx.x, weights(0, 0));
+      }
+    }
 #pragma unroll 1
     for (u32 tile = worker; tile < Config::kTiles; tile += Config::kWorkers) {
       const auto origin = corner<typename Config::TargetTiles, Index>(tile);

@@ -51,7 +51,7 @@ struct HaloBand {
   }
 
   // The source channel counts within its group, and the target channel through all.
-  static DEVICE float weight(const Buffers& buffers, int target, int source, Index tap) {
+  static DEVICE float weight(const Buffers& buffers, u32 target, int source, Index tap) {
     const Index index = Index(target / Config::kTargetChannels) * Config::kGroupStride +
                         Index(target % Config::kTargetChannels) * Config::kTargetStride +
                         Index(source) * Config::kSourceStride + tap;
@@ -64,56 +64,66 @@ struct HaloBand {
   template <class Axis>
   static DEVICE bool find_tap(int target, int source, Index& index) {
     constexpr int kStep = Axis::kOffsetStep > 0 ? Axis::kOffsetStep : 1;
-    const int phase = target % Axis::kTargetStep;
+    const int phase = u32(target) % Axis::kTargetStep;
     const int distance = Axis::kWindowStart + source -
                          target / Axis::kTargetStep * Axis::kSourceStep - Axis::first_offset(phase);
     const int tap = distance / kStep;
     index += Index(Axis::first_index(phase) + tap * Axis::kIndexStep) * Axis::kTapStride;
-    return distance >= 0 && distance % kStep == 0 && tap < Axis::taps(phase);
+    return (distance >= 0) & (distance % kStep == 0) & (tap < Axis::taps(phase));
+  }
+
+  static constexpr u32 kSetChunks = Config::kSlabs * kSlabBytes / 16;
+
+  // Writes chunk `number` of a set's weights, which start at `band`.
+  static DEVICE void make_chunk(const Buffers& buffers, u32 set, u32 number, void* band) {
+    u32 rest = number;
+    const auto take = [&](u32 count) {
+      const u32 digit = rest % count;
+      rest /= count;
+      return int(digit);
+    };
+    const int n = take(Units::kN), half = take(2);
+    const int fragment = take(Config::kFragmentsN), tap_y = take(Config::kTapsY);
+    const int chunk = 2 * take(Config::kSteps) + half;
+    const int column = (take(Config::kWarpsN) * Config::kFragmentsN + fragment) * Units::kN + n;
+    const int bundle = take(Config::kBundles), slab = take(Config::kSlabs);
+
+    const Pixel<u32> pixel = pixel_of(column);
+    const int target = target_channel(set, bundle, column % Config::kSlice);
+    const u32 group = u32(target) % kTargets / Config::kTargetChannels;
+    const int start = Config::chunk_element(chunk);  // negative in a chunk of padding
+    const int first =
+        slab * Config::kSlab + u32(start) % Config::kSlab - group * Config::kSourceChannels;
+    Index row = 0;
+    const bool is_real = (start >= 0) & (column < kColumns) & (target >= 0) &
+                         find_tap<Z>(pixel.z, Config::chunk_z(chunk), row) &
+                         find_tap<Y>(pixel.y, Config::tap_y(tap_y), row);
+    float values[Units::kChunk] = {};
+#pragma unroll
+    for (int i = 0; i < Units::kChunk; ++i) {
+      const int source = first + i % Config::kSlab;
+      Index tap = row;
+      const bool meets = find_tap<X>(pixel.x, u32(start) / Config::kSlab + i / Config::kSlab, tap);
+      if (is_real & meets & is_below(source, Config::kSourceChannels))
+        values[i] = weight(buffers, target, source, tap);
+    }
+    u32 words[4];
+    pack<Config::kType, Units::kChunk>(values, words);
+#pragma unroll
+    for (u32& word : words) word = Units::operand(word);
+    store_words<Type::float32, 4>(band, 4 * number, words);
   }
 };
 
-// A thread makes one word.
+// For weights that are too many for each block to band its own.
 template <class Config>
 DEVICE void halo_weights(const Buffers& buffers) {
   using Band = HaloBand<Config>;
-  using Units = typename Band::Units;
-  const u32 word = blockIdx.x * Config::kPackThreads + threadIdx.x;
-  u32 rest = word;
-  const auto take = [&](u32 count) {
-    const u32 digit = rest % count;
-    rest /= count;
-    return int(digit);
-  };
-  const int k = take(4) * Units::kPerWord, n = take(Units::kN), half = take(2);
-  const int fragment = take(Config::kFragmentsN), tap_y = take(Config::kTapsY);
-  const int chunk = 2 * take(Config::kSteps) + half;
-  const int column = (take(Config::kWarpsN) * Config::kFragmentsN + fragment) * Units::kN + n;
-  const int bundle = take(Config::kBundles), slab = take(Config::kSlabs), set = rest;
+  const u32 number = blockIdx.x * Config::kThreads + threadIdx.x, set = number / Band::kSetChunks;
   if (set >= Config::kSets) return;
-
-  const Pixel<u32> pixel = Band::pixel_of(column);
-  const int target = Band::target_channel(set, bundle, column % Config::kSlice);
-  const int group = target % Band::kTargets / Config::kTargetChannels;
-  float values[2] = {};
-#pragma unroll
-  for (int i = 0; i < Units::kPerWord; ++i) {
-    const int element = Config::chunk_element(chunk) + k + i;  // negative in a chunk of padding
-    const int source =
-        slab * Config::kSlab + element % Config::kSlab - group * Config::kSourceChannels;
-    typename Config::Index tap = 0;
-    if (element >= 0 && column < Band::kColumns && target >= 0 && source >= 0 &&
-        source < Config::kSourceChannels &&
-        Band::template find_tap<typename Band::Z>(pixel.z, Config::chunk_z(chunk), tap) &&
-        Band::template find_tap<typename Band::Y>(pixel.y, Config::tap_y(tap_y), tap) &&
-        Band::template find_tap<typename Band::X>(pixel.x, element / Config::kSlab, tap)) {
-      values[i] = Band::weight(buffers, target, source, tap);
-    }
-  }
-  u32 bits;
-  pack<Config::kType, Units::kPerWord>(values, &bits);
-  bits = Units::operand(bits);
-  store_words<Type::float32, 1>(buffers.at[Config::kPacked], word, &bits);
+  void* band =
+      element_address<Type::float32>(buffers.at[Config::kPacked], 4ll * set * Band::kSetChunks);
+  Band::make_chunk(buffers, set, number % Band::kSetChunks, band);
 }
 
 }  // namespace jaxdnn

@@ -1,5 +1,6 @@
 """Writes fprop and dgrad as a product with a banded matrix, in halo_gather.cuh's terms."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -36,7 +37,8 @@ def _window(axis: GatherAxis, fold: int) -> Window:
     return Window(positions, span, fold * axis.source_step, start, tuple(offsets), is_full)
 
 
-class Band(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Band:
     groups: int  # in a bundle
     sources: int  # channels of a bundle
     targets: int
@@ -44,34 +46,39 @@ class Band(NamedTuple):
     chunk: int
     windows: tuple[Window, ...]
 
-    @property
+    @functools.cached_property
     def slabs(self) -> int:
         return -(-self.sources // self.slab)
 
-    @property
+    @functools.cached_property
     def pixels(self) -> int:
         """Of a position."""
         return math.prod(window.span for window in self.windows)
 
-    @property
+    @functools.cached_property
     def row_chunks(self) -> list[int]:
         """Where each chunk starts in a row of the window, counting padded channels."""
         offsets, slab, chunk = self.windows[2].offsets, self.slab, self.chunk
         starts = (x * slab + c for x in offsets for c in range(0, slab, chunk))
         return sorted({start - start % chunk for start in starts})
 
-    @property
+    @functools.cached_property
     def chunk_count(self) -> int:
         return len(self.windows[0].offsets) * len(self.row_chunks)
 
-    @property
+    @functools.cached_property
+    def column_bytes(self) -> int:
+        """Of the weights of one slab."""
+        return -(-self.chunk_count // 2) * len(self.windows[1].offsets) * 2 * CHUNK_BYTES
+
+    @functools.cached_property
     def reach(self) -> tuple[int, ...]:
         """The source pixels that one position reads along each axis."""
         z, y, x = (window.offsets[-1] + 1 for window in self.windows)
         together = max(1, self.chunk // self.slab)
         return z, y, -(-x // together) * together
 
-    @property
+    @functools.cached_property
     def has_zeros(self) -> bool:
         """Whether the band has zeros of its own that meet real values of the source."""
         padded = self.slab < self.chunk or self.chunk_count % 2 == 1

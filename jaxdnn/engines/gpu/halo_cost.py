@@ -1,88 +1,141 @@
-"""The cost model of halo_gather.cuh."""
+"""The cost model of halo_gather.cuh, fitted to an H100.
+
+Work is counted in the cycles of a core with 128 float32 lanes, which issues four instructions and
+moves 128 bytes of shared memory in each.
+"""
 
 import math
+from typing import NamedTuple
 
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.gpu import cost
 from jaxdnn.engines.gpu.builder import FLOAT32
-from jaxdnn.engines.gpu.convolution import (
-    summed_elements,
-)
-from jaxdnn.engines.gpu.halo_schedule import Schedule
+from jaxdnn.engines.gpu.convolution import summed_elements
+from jaxdnn.engines.gpu.halo_schedule import LINE_BYTES, Schedule, Tiling
 from jaxdnn.engines.gpu.plan import LAUNCH_SECONDS
 from jaxdnn.problems.conv import ConvProblem
 
+_OVERLAP = 3.0  # see _blend
+_MATH_SCALE = 1.13
+_ISSUE_RATE = 3.8
+_LINE_CYCLES = 0.7  # for each line of the cache that an access touches
+_MEMORY_EFFICIENCY = 0.94
+_CACHE_SPEEDUP = 2.0  # of the L2 cache over memory
+_CACHED_SECONDS = 1e-5  # of memory traffic: what the L2 cache holds between two slabs
+_PARTIAL_SECTOR_BYTES = 44.0
+_LONE_WARPS = 0.7  # a block's products take 1 + this / warps times as long as the units need
+_BARRIER_CYCLES = 90.0
+_LATENCY_CYCLES = 1800.0
+_PREFETCHED_CYCLES = 1300.0
+_START_CYCLES = 1700.0
+_PACKING_INSTRUCTIONS = 170  # for a chunk of weights
 
-def _blend(*times: float) -> float:
+
+class TileWork(NamedTuple):
+    """The cycles of one tile."""
+
+    core: float  # if other blocks fill the gaps
+    alone: float  # phase after phase, without waiting for memory
+    cached_bytes: float
+
+
+def _blend(a: float, b: float, c: float = 0) -> float:
     """Of things that overlap, but not wholly where they are close."""
-    return float(sum(time**3 for time in times) ** (1 / 3))
+    return math.pow(a**_OVERLAP + b**_OVERLAP + c**_OVERLAP, 1 / _OVERLAP)
 
 
-def seconds(problem: ConvProblem, device: Device, schedule: Schedule) -> float:
-    """Counts a tile's work in the cycles of a core that has 128 float32 lanes."""
-    tiling = schedule.tiling
+def _cycle(device: Device) -> float:
+    return 2 * 128 * device.cores / device.fma_flops
+
+
+def _lines(access_bytes: int, run: int) -> float:
+    """That a warp's access touches, where `run` bytes are contiguous."""
+    return 32 * access_bytes / min(run, LINE_BYTES)
+
+
+def tile_work(problem: ConvProblem, device: Device, tiling: Tiling) -> TileWork:
     band, cells, source, target = tiling.band, tiling.cells, tiling.source, tiling.target
-    cycle = 2 * 128 * device.cores / device.fma_flops
     warps, slabs = tiling.warps, band.slabs
     products = warps * slabs * tiling.steps * tiling.step_products
     a_loads = warps * slabs * tiling.steps * tiling.lines * cells.fragments
     b_loads = warps * slabs * tiling.weight_loads
-    results = warps * cells.fragments * cells.rows * tiling.columns.fragments
-    staged = slabs * warps * tiling.source_passes
-    stored = warps * tiling.target_passes
-    streamed = 0 if schedule.keeps_weights else slabs * tiling.slab_bytes
-
     if tiling.setting.on_units:
-        math_cycles = products * 4096 * device.cores / device.matrix_flops / cycle
-        operand_cycles = 4 * a_loads + 2 * b_loads
-        issued = products + b_loads + a_loads * (6 if problem.dtype == FLOAT32 else 1.5)
+        multiplying = _MATH_SCALE * products * 32 * device.fma_flops / device.matrix_flops / 2
+        reading = 4 * a_loads + 2 * b_loads
+        issued = products + b_loads + a_loads * (5 if problem.dtype == FLOAT32 else 1)
     else:
         issued = products * (8 * band.chunk + 4) + (a_loads + b_loads) * band.chunk * 3
-        math_cycles, operand_cycles = issued / 4, 8 * (a_loads + b_loads)
-    unit_bytes = source.unit * problem.dtype.itemsize
-    out_bytes = target.unit * problem.out_dtype.itemsize
-    accesses = 1 + tiling.epilogue.loaded_bytes / out_bytes
-    moving_cycles = staged * (unit_bytes / 4 + 1.5 * source.vectors) + streamed / 128
-    moving_cycles += results * (2 + 2 * (tiling.columns.slice % 2))
-    moving_cycles += stored * (1 + accesses) * max(1, out_bytes / 4, target.unit * target.planar)
-    per_vector = 4 if source.is_async else tiling.prologue.instructions + 2
-    per_store = 10 + tiling.epilogue.instructions + 3 * target.unit * target.planar
-    other = staged * (4 + source.vectors * per_vector) + stored * per_store + streamed / 128
-    other += results * (4 + 4 * band.has_zeros) + warps * (90 * slabs + 80)
+        multiplying, reading = issued / 4, 8 * (a_loads + b_loads)
 
-    source_run = tiling.columns.bundles * min(band.slab, band.sources) * problem.dtype.itemsize
-    target_run = tiling.target_units * out_bytes
-    if not source.planar and source_run < problem.source.channels * problem.dtype.itemsize:
-        source_run = max(source_run + source_run % 32, 48)
-    if not target.planar and tiling.sets > 1:
-        target_run = max(target_run + 2 * (target_run % 32), 48)
-    source_run *= tiling.prologue.loaded_bytes / (source.vector * problem.dtype.itemsize)
-    cached = slabs * math.prod(tiling.source_box.extents) * source_run + streamed
-    cached += math.prod(tiling.target_box.extents) * target_run * accesses
-    core_bandwidth = device.bandwidth * cycle / device.cores
-    memory = problem.bytes_moved / (tiling.tiles * tiling.sets) / 0.93
-    memory = max(memory, cached / 1.7) / core_bandwidth
+    results = warps * cells.fragments * cells.rows * tiling.columns.fragments
+    staged, stored = slabs * warps * tiling.source_passes, warps * tiling.target_passes
+    in_size, out_size = problem.dtype.itemsize, problem.out_dtype.itemsize
+    in_bytes, out_bytes = source.vector * in_size, target.unit * out_size
+    reads = tiling.prologue.loaded_bytes / in_bytes
+    writes = 1 + tiling.epilogue.loaded_bytes / out_bytes
+    in_run, out_run = tiling.source_run, tiling.target_units * out_bytes
+    is_whole = source.planar or in_run == problem.source.channels * in_size
+    in_lines = max(1, _lines(in_bytes, LINE_BYTES if is_whole else in_run))
+    out_lines = _lines(out_bytes, LINE_BYTES if tiling.sets == 1 else out_run)
+    out_lines = target.unit if target.planar else max(1, out_lines)
+    moving = staged * (source.unit * in_size / 4 + source.vectors * reads * in_lines * _LINE_CYCLES)
+    moving += results * (2 + 2 * (tiling.columns.slice % 2))
+    moving += stored * (max(1, out_bytes / 4) + writes * out_lines * _LINE_CYCLES)
+    per_vector = 3 if source.is_async else tiling.prologue.instructions + 2
+    other = staged * (3 + source.vectors * per_vector) + warps * (70 * slabs + 60)
+    other += stored * (4 + tiling.epilogue.instructions + 3 * target.unit * target.planar)
+    other += results * (4 + 4 * band.has_zeros)
 
-    # A block's phases follow one another. Blocks that share a core overlap.
-    multiplying = _blend(math_cycles, operand_cycles) * (1 + 2 / warps)
-    own = multiplying + _blend(moving_cycles, other / min(3, warps / 2.5)) + 150 * (slabs + 2)
-    latency = (1000 if schedule.prefetches else 1300) * slabs * schedule.batches
-    own = _blend(own, latency) if schedule.ahead else own + latency
-    own += 1000 * bool(tiling.epilogue.loaded)
+    if not is_whole and (in_run % 32 or in_run < 64):
+        in_run += _PARTIAL_SECTOR_BYTES
+    if not target.planar and tiling.sets > 1 and (out_run % 32 or out_run < 64):
+        out_run += 2 * _PARTIAL_SECTOR_BYTES
+    cached = slabs * tiling.source_pixels * in_run * reads
+    cached += math.prod(tiling.target_box.extents) * out_run * writes
+
+    alone = _blend(multiplying, reading) * (1 + _LONE_WARPS / warps)
+    alone += _blend(moving, other / min(_ISSUE_RATE, warps / 2.5)) + _BARRIER_CYCLES * (slabs + 2)
+    core = _blend(multiplying, reading + moving, (issued + other) / _ISSUE_RATE)
+    return TileWork(core, alone, cached)
+
+
+def _memory_seconds(
+    problem: ConvProblem, device: Device, schedule: Schedule, cached: float
+) -> float:
+    tiling, moved = schedule.tiling, float(problem.bytes_moved)
+    if tiling.band.slabs > 1 and tiling.source_run < LINE_BYTES and not tiling.source.planar:
+        # A slab brings in whole lines, which may be gone again before the next slab needs them.
+        held = schedule.bytes_in_flight / (_CACHED_SECONDS * device.bandwidth)
+        again = min(tiling.band.slabs, LINE_BYTES / tiling.source_run) - 1
+        read = tiling.setting.programs[0].bytes_read(problem.source)
+        moved += read * again * min(1, max(0, held - 0.5) / 2)
+    cached += 0 if schedule.keeps_weights else tiling.band.slabs * tiling.slab_bytes
+    cached *= tiling.tiles * tiling.sets
+    return _blend(moved / _MEMORY_EFFICIENCY, cached / _CACHE_SPEEDUP) / device.bandwidth
+
+
+def seconds(problem: ConvProblem, device: Device, schedule: Schedule, work: TileWork) -> float:
+    tiling, slabs, cycle = schedule.tiling, schedule.tiling.band.slabs, _cycle(device)
+    weights = slabs * tiling.slab_bytes
+    streaming = 0 if schedule.keeps_weights else weights / 64
+    latency = _PREFETCHED_CYCLES if schedule.prefetches else _LATENCY_CYCLES
+    latency *= slabs * schedule.batches
+    alone = work.alone + streaming + _PREFETCHED_CYCLES * bool(tiling.epilogue.loaded)
+    alone = _blend(alone, latency) if schedule.ahead else alone + latency
+
     blocks = schedule.workers * tiling.sets
     sharing = min(schedule.resident, -(-blocks // device.cores))
-    core = _blend(math_cycles, operand_cycles + moving_cycles, (issued + other) / 3)
     waves = -(-blocks // (device.cores * schedule.resident))
     rounds = waves * -(-tiling.tiles // schedule.workers)
-    memory *= tiling.tiles * tiling.sets / device.cores
-    cycles = _blend(rounds * own, rounds * sharing * core, memory)
-    cycles += waves * (2000 + schedule.keeps_weights * slabs * tiling.slab_bytes * sharing / 40)
-    packing = 1.5 * LAUNCH_SECONDS + 4 * tiling.sets * slabs * tiling.slab_bytes / device.bandwidth
+    memory = _memory_seconds(problem, device, schedule, work.cached_bytes) / cycle
+    cycles = _blend(rounds * alone, rounds * sharing * (work.core + streaming), memory)
+    if schedule.packs_weights:
+        starting = weights / 16 * _PACKING_INSTRUCTIONS / 32 / _ISSUE_RATE
+        packing = 0.0
+    else:
+        starting = schedule.keeps_weights * weights / 40
+        packing = 1.5 * LAUNCH_SECONDS + 4 * tiling.sets * weights / device.bandwidth
+    cycles += waves * (_START_CYCLES + sharing * starting)
     summed = summed_elements(problem, schedule.workers)
-    return (
-        LAUNCH_SECONDS
-        + packing
-        + cycles * cycle
-        + cost.partial_sums_seconds(device, schedule.workers, summed)
-        + tiling.setting.transposes
-    )
+    others = packing + cost.partial_sums_seconds(device, schedule.workers, summed)
+    return LAUNCH_SECONDS + cycles * cycle + others + tiling.setting.transposes

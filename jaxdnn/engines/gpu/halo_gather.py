@@ -1,6 +1,5 @@
 """Plans for halo_gather.cuh: fprop and dgrad of thin and grouped layers, on matrix cores."""
 
-import collections
 import dataclasses
 import functools
 import math
@@ -15,8 +14,8 @@ from jaxdnn.engines.gpu.convolution import (
     w_tap_strides,
 )
 from jaxdnn.engines.gpu.geometry import AXIS_NAMES, axis_constants, in_three_dimensions, three_axes
-from jaxdnn.engines.gpu.halo import box_constants
-from jaxdnn.engines.gpu.halo_band import bands
+from jaxdnn.engines.gpu.halo import CHUNK_BYTES, box_constants
+from jaxdnn.engines.gpu.halo_band import FRAGMENT_COLUMNS, Band, bands
 from jaxdnn.engines.gpu.halo_schedule import BATCH_REGISTERS, Schedule, Setting, Tiling, setting_of
 from jaxdnn.engines.gpu.halo_tiles import cells_for, column_choices
 from jaxdnn.engines.gpu.plan import GpuPlan
@@ -24,10 +23,11 @@ from jaxdnn.problems.conv import ConvProblem
 from jaxdnn.problems.tensor import Activation
 from jaxdnn.runtime import gpu_call
 
-_PACK_THREADS = 256
+_PACK_THREADS = 128
 _UNROLLED_PRODUCTS = 160
 _LONGEST_SUM = 2**16
-_MOST_PLANS = 12
+_SMALL_PROBLEM = 48 * 1024  # results for each core
+_MOST_PLANS = 8
 
 
 def _grid(counts: Sequence[int], steps: Sequence[int], starts: Sequence[int] = ()) -> Constant:
@@ -49,10 +49,11 @@ def _overruns(
 @dataclasses.dataclass(frozen=True)
 class HaloPlan(GpuPlan[ConvProblem]):
     schedule: Schedule
+    work: halo_cost.TileWork
 
     @functools.cached_property
     def seconds(self) -> float:
-        return halo_cost.seconds(self.problem, self.device, self.schedule)
+        return halo_cost.seconds(self.problem, self.device, self.schedule, self.work)
 
     @property
     def config(self) -> str:
@@ -66,21 +67,19 @@ class HaloPlan(GpuPlan[ConvProblem]):
             "fragments": (cells.fragments, cells.rows, columns.fragments),
         }
         listed = (f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items())
-        return f"{' '.join(listed)} ahead={self.schedule.ahead} prefetch={self.schedule.prefetches}"
+        return f"{' '.join(listed)} ahead={self.schedule.ahead}"
 
     def build(self) -> gpu_call.GpuCall:
         problem, schedule, tiling = self.problem, self.schedule, self.schedule.tiling
         band, columns, cells = tiling.band, tiling.columns, tiling.cells
         builder = CallBuilder(problem.label, self.device.arch)
         constants = add_buffers(builder, problem, schedule.workers, tiling.setting.planar)
-        words = tiling.sets * band.slabs * tiling.slab_bytes // 4
         axes = zip(three_axes(problem.conv, problem.role), w_tap_strides(problem), strict=True)
         for name, window, axis in zip(AXIS_NAMES, band.windows, axes, strict=True):
             more = {"kSpan": window.span, "kWindowStart": window.start}
             constants[name] = builder.group(axis_constants(*axis) | more)
         constants |= {
             "kOnUnits": tiling.setting.on_units,
-            "kPacked": builder.buffer(gpu_call.Access.WORKSPACE, (words,), FLOAT32),
             "kBundleGroups": band.groups,
             "kBundles": columns.bundles,
             "kSlice": columns.slice,
@@ -92,9 +91,14 @@ class HaloPlan(GpuPlan[ConvProblem]):
             "kWarpsN": columns.warps,
             "kFragmentsN": columns.fragments,
         }
-        packing = constants | band.weight_tables() | {"kPackThreads": _PACK_THREADS}
-        blocks = -(-words // _PACK_THREADS)
-        builder.launch("halo_weights.cuh", "halo_weights", packing, blocks, _PACK_THREADS)
+        if schedule.packs_weights:
+            constants |= band.weight_tables() | {"kPacked": -1}
+        else:
+            chunks = tiling.sets * band.slabs * tiling.slab_bytes // CHUNK_BYTES
+            constants["kPacked"] = builder.buffer(gpu_call.Access.WORKSPACE, (chunks, 4), FLOAT32)
+            packing = constants | band.weight_tables() | {"kThreads": _PACK_THREADS}
+            blocks = -(-chunks // _PACK_THREADS)
+            builder.launch("halo_weights.cuh", "halo_weights", packing, blocks, _PACK_THREADS)
 
         most_steps = max(1, _UNROLLED_PRODUCTS // tiling.step_products * tiling.setting.on_units)
         constants |= self._boxes(constants["Index"])
@@ -161,44 +165,42 @@ class HaloPlan(GpuPlan[ConvProblem]):
 
 
 def _tilings(
-    problem: ConvProblem, setting: Setting, shared_bytes: int, smallest: bool
+    problem: ConvProblem, device: Device, setting: Setting, band: Band, smallest: bool
 ) -> Iterator[Tiling]:
-    conv, itemsize = problem.conv, problem.dtype.itemsize
-    widest, budgets = (4, (16, 8, 4)) if setting.on_units else (2, (4, 2))
-    for band in bands(conv, problem.role, itemsize):
-        for columns in column_choices(band, conv.groups // band.groups, widest, shared_bytes):
-            across = columns.bundles * columns.warps
-            choices = {
-                cells_for(
-                    band,
-                    conv.batch,
-                    max(1, warps // across),
-                    1 if smallest else most // columns.fragments,
-                )
-                for warps in ((2, 4) if smallest else (4, 8))
-                for most in budgets
-            }
-            for cells in sorted(choices):
-                yield Tiling(problem, setting, band, columns, cells)
+    conv = problem.conv
+    widest, budgets = (4, (32, 16, 8)) if setting.on_units else (2, (4, 2))
+    is_small = problem.target.elements < device.cores * _SMALL_PROBLEM
+    if setting.on_units and (is_small or problem.is_fused):
+        budgets = (16, 8, 4)
+    for columns in column_choices(band, conv.groups // band.groups, widest, device.shared_bytes):
+        across = columns.bundles * columns.warps
+        # Large blocks overlap their phases less, but hold fewer copies of the weights.
+        weights = band.slabs * band.column_bytes * across * columns.fragments * FRAGMENT_COLUMNS
+        totals = (2, 4) if smallest else (4, 8) if weights > device.shared_bytes // 8 else (4,)
+        shapes = {
+            (max(1, warps // across), 1 if smallest else most // columns.fragments)
+            for warps in totals
+            for most in budgets
+        }
+        for cells in sorted({cells_for(band, conv.batch, *shape) for shape in shapes}):
+            tiling = Tiling(problem, setting, band, columns, cells)
+            if tiling.is_compact and tiling.box_bytes + tiling.slab_bytes <= device.shared_bytes:
+                yield tiling
 
 
-def _varied(ranked: Sequence[HaloPlan]) -> tuple[HaloPlan, ...]:
-    """Tuning gains little from near twins, so each plan makes the later ones like it dearer."""
-    seen: collections.Counter[object] = collections.Counter()
-    prices = []
-    for plan in ranked:
-        tiling = plan.schedule.tiling
-        traits = (
-            tiling.band,
-            tiling.columns,
-            (plan.schedule.ahead, plan.schedule.prefetches),
-            tiling.threads,
-        )
-        prices.append(plan.seconds * (1 + 0.02 * sum(seen[trait] for trait in traits)))
-        seen.update(traits)
-    return tuple(
-        ranked[i] for i in sorted(range(len(ranked)), key=prices.__getitem__)[:_MOST_PLANS]
-    )
+def _candidates(problem: ConvProblem, device: Device, smallest: bool) -> Iterator[HaloPlan]:
+    """Of the two widest slabs that fit."""
+    setting, slabs = setting_of(problem, device), set()
+    for band in bands(problem.conv, problem.role, problem.dtype.itemsize):
+        if len(slabs - {band.slab}) == 2:
+            return
+        for tiling in _tilings(problem, device, setting, band, smallest):
+            work = halo_cost.tile_work(problem, device, tiling)
+            for ahead in (True, False):
+                if (schedule := Schedule(tiling, device, ahead)).fits:
+                    if schedule.resident * tiling.warps >= 8:
+                        slabs.add(band.slab)
+                    yield HaloPlan(problem, device, schedule, work)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -206,14 +208,5 @@ def halo_plans(problem: ConvProblem, device: Device) -> tuple[HaloPlan, ...]:
     """The best few; none if sums are too long or no tile fits in shared memory."""
     if sides(problem)[0].channels * problem.conv.taps > _LONGEST_SUM:
         return ()
-    setting = setting_of(problem, device)
-    for smallest in (False, True):
-        schedules = (
-            Schedule(tiling, device, *ahead)
-            for tiling in _tilings(problem, setting, device.shared_bytes, smallest)
-            if tiling.is_compact
-            for ahead in ((True, False), (False, True), (False, False))
-        )
-        if plans := [HaloPlan(problem, device, each) for each in schedules if each.fits]:
-            break
-    return _varied(sorted(plans, key=lambda plan: plan.seconds)[: 5 * _MOST_PLANS])
+    plans = list(_candidates(problem, device, False)) or _candidates(problem, device, True)
+    return tuple(sorted(plans, key=lambda plan: plan.seconds)[:_MOST_PLANS])

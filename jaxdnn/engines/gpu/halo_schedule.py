@@ -17,10 +17,13 @@ from jaxdnn.engines.gpu.programs import Footprint, footprint
 from jaxdnn.problems.conv import ConvProblem
 from jaxdnn.problems.pointwise import Program
 
+LINE_BYTES = 128
 BATCH_REGISTERS = 40  # for loads in flight
 _MOST_AHEAD_REGISTERS = 112
 _MOST_PRODUCTS = 640  # in one step, which is always unrolled
 _MOST_PASSES = 160
+_MOST_PACKED_BYTES = 40 * 1024  # by the blocks of a core: more take longer than a second kernel
+_PREFETCHED_SECONDS = 4.3e-6  # of memory traffic: more is evicted from the L2 cache before its use
 
 
 class Setting(NamedTuple):
@@ -80,6 +83,11 @@ class Tiling:
         self.target = Access(epilogue, problem.out_dtype, setting.planar[1], vector, vector, 1)
         self.source_units = columns.bundles * band.slab // self.source.unit
         self.target_units = columns.bundles * columns.slice // vector
+        self.source_pixels = math.prod(self.source_box.extents)
+        self.source_run = columns.bundles * min(band.slab, band.sources) * itemsize  # bytes
+        # Where a slab is part of a line, the cache fetches the rest with it.
+        fetched = min(LINE_BYTES, band.sources * itemsize) * (not self.source.planar)
+        self.fetched_bytes = self.source_pixels * max(self.source_run, fetched)
         self.source_passes = self._passes(self.source_box.extents, self.source_units)
         self.target_passes = self._passes(self.target_box.extents, self.target_units)
         self.prologue: Footprint = footprint(prologue, self.source.vector)
@@ -100,18 +108,22 @@ class Tiling:
 
     @property
     def is_compact(self) -> bool:
-        """Whether the unrolled code is of a size that compiles quickly."""
-        loads = self.source_passes * self.source.vectors
+        """Whether the unrolled code compiles quickly and without spills."""
+        # The compiler keeps the addresses of asynchronous copies in registers.
+        loads = self.source_passes * self.source.vectors * (2.5 if self.source.is_async else 1)
         return max(loads, self.target_passes) <= _MOST_PASSES and (
             self.step_products <= _MOST_PRODUCTS
         )
 
 
 class Schedule:
-    """How a tiling uses a core. With `ahead`, the next slab loads during this one's products."""
+    """How a tiling uses a core. With `ahead`, the next slab loads during this one's products.
 
-    def __init__(self, tiling: Tiling, device: Device, ahead: bool, prefetches: bool) -> None:
-        self.tiling, self.ahead, self.prefetches = tiling, ahead, prefetches
+    Otherwise it is at least prefetched into the L2 cache, where that has room.
+    """
+
+    def __init__(self, tiling: Tiling, device: Device, ahead: bool) -> None:
+        self.tiling, self.ahead = tiling, ahead
         slabs, source = tiling.band.slabs, tiling.source
         boxes = tiling.box_bytes * (2 if ahead and source.is_async else 1)
         kept, streamed = (boxes + n * tiling.slab_bytes for n in (slabs, 1 + ahead))
@@ -129,6 +141,14 @@ class Schedule:
         self.resident = min(by_memory, cost.resident_blocks(tiling.threads, self.registers))
         room = max(1, device.cores * self.resident // tiling.sets)
         self.workers = min(tiling.tiles, room)
+        sharing = min(self.resident, -(-self.workers * tiling.sets // device.cores))
+        inputs = tiling.prologue.loaded_bytes / (source.vector * source.dtype.itemsize)
+        self.bytes_in_flight = sharing * device.cores * tiling.fetched_bytes * inputs
+        self.prefetches = (
+            not ahead and self.bytes_in_flight < _PREFETCHED_SECONDS * device.bandwidth
+        )
+        packed = max(2, sharing) * slabs * tiling.slab_bytes
+        self.packs_weights = self.keeps_weights and packed <= _MOST_PACKED_BYTES
 
     def _registers(self, loading: float) -> int:
         tiling, cells = self.tiling, self.tiling.cells

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxdnn.engines.gpu.halo import CHUNK_BYTES
-from jaxdnn.engines.gpu.halo_band import FRAGMENT_BYTES, FRAGMENT_CELLS, FRAGMENT_COLUMNS, Band
+from jaxdnn.engines.gpu.halo_band import FRAGMENT_CELLS, FRAGMENT_COLUMNS, Band
 
 LANES = 32
 MOST_WARPS = 8
@@ -40,8 +40,7 @@ def _evenly(total: int, most: int) -> int:
 
 def _slices(band: Band, most: int, shared_bytes: int) -> set[int]:
     """Narrower than the warps could take, where the weights would crowd shared memory."""
-    taps = -(-band.chunk_count // 2) * len(band.windows[1].offsets)
-    slab_bytes = taps * FRAGMENT_BYTES // FRAGMENT_COLUMNS * band.pixels  # of a target channel
+    slab_bytes = band.column_bytes * band.pixels  # of a target channel
     widest = min(
         MOST_WARPS * most * FRAGMENT_COLUMNS // band.pixels, shared_bytes // 2 // slab_bytes
     )
@@ -64,7 +63,9 @@ def column_choices(band: Band, bundles: int, most: int, shared_bytes: int) -> It
         # A core has four matrix units.
         if warps % 3 == 0 and fragments % (warps // 3 * 4) == 0:
             warps = warps // 3 * 4
+        splits_sectors = band.slabs > 1 and band.slab == band.chunk
         room = min(bundles, MOST_WARPS // warps) if width == band.targets else 1
+        room = 1 if splits_sectors else room
         # Enough bundles side by side to use a whole line of the cache, or half of one.
         run = min(band.slab, width) * CHUNK_BYTES // band.chunk
         counts = {_evenly(bundles, min(room, -(-line // run))) for line in (128, 64)}
