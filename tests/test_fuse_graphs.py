@@ -178,3 +178,16 @@ def test_empty_and_scalar_tensors():
     expected = run(value_and_gradients(function), *arguments)
     with interpreted_plans(H100):
         assert_close(run(outside(function), *arguments), expected)
+
+
+@pytest.mark.parametrize("order", [outside, inside])
+@pytest.mark.parametrize("axis", [0, 3])
+def test_an_ensembles_members_are_read_where_they_lie(order, axis):
+    x, w = normal(0, (3, 2, 5, 5, 8), (3, 3, 3, 8, 16), dtype=BF16)
+    x = jnp.moveaxis(x, 0, axis)
+    ensemble = jax.vmap(conv, (axis, 0), axis)
+    hints = [problem.conv.groups_are_mapped for problem in kernels_of(order(ensemble), x, w)]
+    assert hints == [axis == 0] * 3
+    with real_kernels():
+        actual = run(order(ensemble), x, w)
+    assert_close(actual, run(value_and_gradients(ensemble), x, w), error_bound(BF16))

@@ -67,6 +67,18 @@ def producer(view: View, primitive: str) -> Node | None:
     return source if source.param.eqn.outvars[0].aval.shape == view.shape else None
 
 
+def _is_mapped(view: View, tensor: Activation, groups: int) -> bool:
+    """Whether its groups were a leading axis until a reshape, which is how `vmap` makes them."""
+    reshape = producer(view, "reshape")
+    if reshape is None:
+        return False
+    source, channel = reshape.args[0], tensor.axes[1]
+    if order := reshape.param.eqn.params["dimensions"]:
+        source = source.transposed([int(axis) for axis in order])
+    split = (*view.shape[:channel], groups, tensor.channels // groups, *view.shape[channel + 1 :])
+    return source.shape == split and source.axes[:1] == (channel,)
+
+
 def _restored(view: View, order: Sequence[int]) -> View:
     return view.transposed([order.index(axis) for axis in range(len(order))])
 
@@ -107,6 +119,9 @@ class Anchors:
         order, second = problem.target.channels_last, args[1]
         axes = channels_last_axes(len(problem.conv.in_size))
         conv = dataclasses.replace(problem.conv, x_axes=axes, y_axes=axes)
+        tensors = (problem.source, problem.target)[: 2 if problem.role is Role.WGRAD else 1]
+        if all(_is_mapped(*pair, conv.groups) for pair in zip(args, tensors, strict=False)):
+            conv = dataclasses.replace(conv, groups_are_mapped=True)
         problem = dataclasses.replace(problem, conv=conv)
         if problem.role is Role.WGRAD:
             operands = (first, second.transposed(order))
