@@ -118,7 +118,11 @@ def test_fused_convolution(solver, problem):
 
 
 def portable_plans(problem):
-    solvers = [solver for solver in SOLVERS if solver.name in ("portable_gemm", "portable_direct")]
+    solvers = [
+        solver
+        for solver in SOLVERS
+        if solver.name in ("portable_gemm", "portable_direct", "portable_depthwise")
+    ]
     able = [solver for solver in solvers if not solver.refusal(problem, DEVICE)]
     return [ranked_plans(solver, problem, DEVICE)[0] for solver in able]
 

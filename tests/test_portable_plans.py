@@ -52,7 +52,7 @@ def test_an_untuned_card_leaves_only_dense_layers_to_xla(role):
     assert choose(dense, card).engine == "xla"
     assert "dense layers" in choose(dense, card).reason
     assert choose(dense, card, "native").solver == "portable_gemm"
-    assert choose(fused(role, DEPTHWISE, BF16), card).solver == "portable_direct"
+    assert choose(fused(role, DEPTHWISE, BF16), card).solver == "portable_depthwise"
 
 
 @pytest.mark.parametrize(

@@ -158,37 +158,32 @@ DEVICE void depthwise_wgrad(const Buffers& buffers) {
         target.template fetch<kKept>(0, older);
         target.template take<kKept>(0, older);
       }
-      // Unlike a sum, a value does not move up the ring for free: unrolling saves the copies.
 #pragma unroll 1
-      while (step < end) {
-#pragma unroll
-        for (int turn = 0; turn < Config::kUnroll; ++turn, step += Y::kTile) {
-          if (turn > 0 && step >= end) return;
-          source.template convert<false>();
-          target.template take<kFresh>(kKept, loaded);
-          source.fetch(1);
-          target.template fetch<kFresh>(kKept + kFresh, loaded);
-          if constexpr (Config::kAhead > 0)
-            source.prefetch(Config::kAhead), target.prefetch(kKept, Config::kAhead);
-          // What lies beyond dy is skipped: as zeros it would still pass on a NaN of x.
-          unrolled<Y::kSources, Z::kSources, 1>([&](int y, int z, int) {
-            if (!source.reads_line(y)) return;
-            if (!Z::in_source(source.z, z)) return;
-            unrolled<X::kSources>([&](int x) {
-              if (!X::in_source(source.x, x)) return;
-              Source::for_each_use(y, z, x, loop,
-                                   [&](int ry, int rz, int rx, int ty, int tz, int tx) {
-                                     unrolled<kVector>([&](int i) {
-                                       float& sum = sums[(ry * Z::kTaps + rz) * X::kTaps + rx][i];
-                                       sum = fmaf(source.values[y][z][x][i],
-                                                  target.ring[ty][tz][tx][Target::partner(i)], sum);
-                                     });
+      for (; step < end; step += Y::kTile) {
+        source.template convert<false>();
+        target.template take<kFresh>(kKept, loaded);
+        source.fetch(1);
+        target.template fetch<kFresh>(kKept + kFresh, loaded);
+        if constexpr (Config::kAhead > 0)
+          source.prefetch(Config::kAhead), target.prefetch(kKept, Config::kAhead);
+        // What lies beyond dy is skipped: as zeros it would still pass on a NaN of x.
+        unrolled<Y::kSources, Z::kSources, 1>([&](int y, int z, int) {
+          if (!source.reads_line(y)) return;
+          if (!Z::in_source(source.z, z)) return;
+          unrolled<X::kSources>([&](int x) {
+            if (!X::in_source(source.x, x)) return;
+            Source::for_each_use(y, z, x, loop,
+                                 [&](int ry, int rz, int rx, int ty, int tz, int tx) {
+                                   unrolled<kVector>([&](int i) {
+                                     float& sum = sums[(ry * Z::kTaps + rz) * X::kTaps + rx][i];
+                                     sum = fmaf(source.values[y][z][x][i],
+                                                target.ring[ty][tz][tx][Target::partner(i)], sum);
                                    });
-            });
+                                 });
           });
-          source.advance();
-          target.advance();
-        }
+        });
+        source.advance();
+        target.advance();
       }
     });
   }

@@ -1,11 +1,11 @@
-"""The solver for depthwise layers and narrow groups, which would waste a GEMM tile: direct.cuh."""
+"""The solver for narrow groups, which would waste a GEMM tile: direct.cuh."""
 
 import dataclasses
 import functools
 import math
 
 from jaxdnn.engines.device import Device
-from jaxdnn.engines.gpu import convolution
+from jaxdnn.engines.gpu import convolution, slide_tiles
 from jaxdnn.engines.gpu.builder import CallBuilder, Constant
 from jaxdnn.engines.gpu.convolution import PortableConvSolver, Side
 from jaxdnn.engines.gpu.programs import footprint, widest_vector
@@ -141,6 +141,8 @@ class PortableDirect(PortableConvSolver):
     def refusal(self, problem: ConvProblem, device: Device) -> str | None:
         if reason := super().refusal(problem, device):
             return reason
+        if problem.conv.group_in_channels == 1 and slide_tiles.tiles(problem):
+            return "leaves to portable_depthwise what that has a tile for"
         source, target = convolution.sides(problem)
         if (width := min(source.channels, target.channels)) > _WIDEST_GROUP:
             return f"takes groups of up to {_WIDEST_GROUP} channels, not {width}"

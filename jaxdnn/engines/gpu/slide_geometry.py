@@ -103,25 +103,28 @@ class SlideAxis:
         return range(max(0, -(high // self.spacing)), min(self.sources, end))
 
     @functools.cached_property
-    def edges(self) -> int:
-        """How many of the sources read are padding for some strips."""
-        low, high = self.origins
-        room = self.dimension.source_size - high
-        return sum(not -low <= source * self.spacing < room for source in self.read)
+    def reads(self) -> int:
+        return len(self.read)
+
+    @functools.cached_property
+    def has_edges(self) -> bool:
+        """Whether some sources are padding for one strip and not for another."""
+        (low, high), read = self.origins, self.read
+        first, last = read.start * self.spacing, (read.stop - 1) * self.spacing
+        return low + first < 0 or high + last >= self.dimension.source_size
 
     @functools.cached_property
     def uses(self) -> int:
-        """The pairs of a source and a target that a tap joins."""
+        """About how many pairs of a source and a target a tap joins."""
         if len(self.read) == self.sources:
             return self.tile * self.taps
-        base, per_source, per_target = self.tap_terms
-        gap = self.dimension.dilation
-        taps = range(0, self.taps * gap, gap)
-        return sum(
-            base + source * per_source + target * per_target in taps
-            for source in self.read
-            for target in range(self.targets)
+        step = self.dimension.source_step
+        reach = self.sources - (self.tile - 1) * step
+        seen = sum(
+            max(0, min(self.read.stop, start + reach) - max(self.read.start, start))
+            for start in range(0, self.tile * step, step)
         )
+        return seen * self.taps // reach
 
     @functools.cached_property
     def reading_steps(self) -> range:
