@@ -8,6 +8,7 @@ import pytest
 from jaxdnn.engines.device import GPUS
 from jaxdnn.engines.gpu import builder, gemm, halo_wgrad
 from jaxdnn.problems.conv import Role
+from jaxdnn.problems.pointwise import Input, Op, Output, Program, Varies
 from jaxdnn.testing import conv_reference
 from tests.programs import (
     BF16,
@@ -25,6 +26,13 @@ from tests.test_gpu_conv_programs import fused, layer, operands_and_results
 FPROP, DGRAD, WGRAD = Role
 
 
+def two_alike(dtype):
+    """As the gradient of a batchnorm is."""
+    inputs = (Input(F32, Varies.CHANNEL), Input(dtype), Input(dtype))
+    ops = (*(Op("input", param=i) for i in range(3)), Op("mul", (1, 2)), Op("add", (0, 3)))
+    return Program(inputs, ops, (Output(4, dtype),))
+
+
 def plan_for(problem, wanted=lambda plan: True, device=DEVICE, **changes):
     """With small tiles and one core, so that even a tiny problem has several tiles a block."""
     device = dataclasses.replace(device, cores=1)
@@ -37,7 +45,21 @@ def plan_for(problem, wanted=lambda plan: True, device=DEVICE, **changes):
 FORMS = {
     "stem": (
         fused(WGRAD, layer(2, (13, 32), 3, 16, 7, 2, 3, flip=True), BF16, two_tensors, out=F32),
-        lambda plan: not plan.block.slab.source.in_chunks and plan.memory.runs[0] > 1,
+        lambda plan: plan.block.spans[0] and not plan.block.spans[0].covers_rows,
+    ),
+    "spans_of_rows": (
+        fused(WGRAD, layer(8, (13, 11), 3, 1, 3, 2), F16, out=F32),
+        lambda plan: plan.block.spans[0].covers_rows,
+    ),
+    "odd_rows": (
+        fused(WGRAD, layer(1, (9, 11), 3, 16, 3, pad=1), BF16),
+        lambda plan: not plan.block.spans[0],
+    ),
+    "prologues_in_place": (
+        fused(
+            WGRAD, layer(2, (7, 9), 40, 24, 3, pad=1), BF16, two_alike, scale_shift_relu, out=F32
+        ),
+        lambda plan: plan.block.boxes == (1, 2) and all(plan.block.in_place) and plan.stages > 2,
     ),
     "head": (
         fused(WGRAD, layer(1, (7, 10), 32, 3, 3, pad=1), F16),

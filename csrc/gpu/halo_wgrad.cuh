@@ -8,10 +8,11 @@
 // side: their products with each other are computed, but not stored.
 //
 // Warps divide bundles, M, N and pixels. As in gather.cuh, x is the source and dy the target.
+// Shared memory holds a chunk of zeros, and then the boxes of each stage.
 // With several parts, the result is float32 partials, each laid out like dw.
 #pragma once
 
-#include "halo.cuh"
+#include "halo_in_place.cuh"
 #include "matrix.cuh"
 
 namespace jaxdnn {
@@ -38,13 +39,30 @@ DEVICE u32 tile_extent(u32 tile) {
   return coordinate<typename Config::Tiles, kAxis>(tile) == kLast ? kRest : kWhole;
 }
 
+// A tensor that is copied in spans has, as it were, a pixel for each vector.
+template <class Side, class Program>
+struct InSpans : Program {
+  static constexpr int kChannels = Side::Box::kVector;
+};
+
+template <class Side, class Program, bool kInSpans = Side::kInSpans, bool kInPlace = Side::kInPlace>
+struct WgradStage : Stage<typename Side::Box, Program> {};
+
+template <class Side, class Program>
+struct WgradStage<Side, Program, true, false> : Stage<typename Side::Box, InSpans<Side, Program>> {
+};
+
+template <class Side, class Program>
+struct WgradStage<Side, Program, false, true>
+    : StageInPlace<typename Side::Box, Program, Side::kBoxBytes> {};
+
 // x or dy. Its *lines* are the rows of A or the columns of B: (tap, channel) of one bundle.
 template <class Config, class Side, class Program>
 struct WgradOperand {
   using Index = typename Config::Index;
   using Units = Matrix<Config::kType, Config::kOnUnits>;
   using Tile = Box<typename Side::Box>;
-  using Staging = Stage<typename Side::Box, Program>;
+  using Staging = WgradStage<Side, Program>;
   using Taps = typename Side::Taps;
   static constexpr int kBundleChannels = Config::kBundleGroups * Side::kChannels;
   static constexpr int kLines = Taps::kTotal * Side::kWidth, kSize = size_of(Config::kType);
@@ -58,36 +76,62 @@ struct WgradOperand {
     u32 exists;
   };
 
-  DEVICE typename Staging::Place place(u32 tile) const {
-    Index origin[4];
+  // Where a tile's box starts: a pixel, and elements from there along the axes that spans cover.
+  struct Origin {
+    Index pixel[4], elements;
+  };
+
+  DEVICE Origin origin(u32 tile) const {
+    Origin origin = {};
     static_for<4>([&](auto axis) {
       constexpr int kAxis = decltype(axis)::value;
       constexpr Index kTileStep = Index(Config::Pixels::count(kAxis)) * Side::stride(kAxis);
       constexpr Index kBoxStep = Index(Taps::count(kAxis)) * Side::dilation(kAxis);
-      constexpr Index kStart = Side::start(kAxis);
-      origin[kAxis] = Index(coordinate<typename Config::Tiles, kAxis>(tile)) * kTileStep +
-                      Index(coordinate<typename Config::TapBoxes, kAxis>(tap_box)) * kBoxStep +
-                      kStart;
+      constexpr Index kStart = Side::start(kAxis), kSpanStride = Side::span_stride(kAxis);
+      const Index at = Index(coordinate<typename Config::Tiles, kAxis>(tile)) * kTileStep +
+                       Index(coordinate<typename Config::TapBoxes, kAxis>(tap_box)) * kBoxStep +
+                       kStart;
+      origin.pixel[kAxis] = kSpanStride ? 0 : at;
+      origin.elements += at * kSpanStride;
     });
+    return origin;
+  }
+
+  // The elements that a span's first vector holds before it.
+  DEVICE u32 lead(u32 tile) const { return u32(origin(tile).elements) % Side::Box::kVector; }
+
+  DEVICE typename Staging::Place place(u32 tile) const {
+    const Origin start = origin(tile);
+    const Index x = start.pixel[3] + (start.elements - Index(lead(tile))) / Side::Box::kVector;
+    const Pixel<Index> corner = {start.pixel[0], start.pixel[1], start.pixel[2], x};
+    if constexpr (Side::kInSpans) return {corner, 0, Side::Box::kVector};
     constexpr int kPerBundle = Side::kPadded / Tile::kUnit;
     const int bundle = first_bundle + Tile::unit() / kPerBundle;
     const int channel = slice * Side::kPadded + Tile::unit() % kPerBundle * Tile::kUnit;
     const bool exists = bundle < Config::kGroups / Config::kBundleGroups;
-    return {{origin[0], origin[1], origin[2], origin[3]},
-            bundle * kBundleChannels + channel,
-            exists ? kBundleChannels - channel : 0};
+    return {corner, bundle * kBundleChannels + channel, exists ? kBundleChannels - channel : 0};
   }
 
   static DEVICE u8* box(u32 stage) {
     return shared_memory() + Side::kOffset + stage * Config::kStageBytes;
   }
 
+  DEVICE void begin(const Buffers& buffers, u32 stage, u32 tile) {
+    staging.begin(buffers, place(tile), box(stage));
+  }
+
+  // Once this thread's copies have arrived.
+  DEVICE void finish(const Buffers& buffers, u32 stage, u32 tile) {
+    if constexpr (Side::kInPlace) staging.apply(buffers, place(tile), box(stage));
+    if constexpr (!Side::Box::kIsAsync) staging.finish(buffers, place(tile), box(stage));
+  }
+
   // Beyond the tile or the tensor both operands read zeros, so that a NaN stays in its windows.
   template <bool kIsRagged>
-  static DEVICE Point point(u32 stage, u32 tile, u32 number) {
+  DEVICE Point point(u32 stage, u32 tile, u32 number) const {
     using Pixels = typename Config::Pixels;
     bool exists = number < Pixels::kTotal;
-    u32 offset = Side::kOffset + stage * Config::kStageBytes;
+    u32 offset = Side::kOffset + stage * Config::kStageBytes + lead(tile) * kSize;
     static_for<4>([&](auto axis) {
       constexpr int kAxis = decltype(axis)::value;
       constexpr u32 kPitch = Side::pitch(kAxis);
@@ -105,18 +149,23 @@ struct WgradOperand {
   static DEVICE u32 line_offset(u32 bundle, u32 line) {
     if (Side::kSpareLines) line = line < kLines ? line : 0;
     const u32 tap = Taps::kTotal == 1 ? 0 : line / Side::kWidth;
-    constexpr u32 kZ = Side::dilation(1), kY = Side::dilation(2), kX = Side::dilation(3);
-    const Pixel<u32> at = {0, coordinate<Taps, 1>(tap) * kZ, coordinate<Taps, 2>(tap) * kY,
-                           coordinate<Taps, 3>(tap) * kX};
-    return Tile::offset(at) + (bundle * Side::kPadded + line - tap * Side::kWidth) * kSize;
+    u32 offset = (bundle * Side::kPadded + line - tap * Side::kWidth) * kSize;
+    static_for<4, 1>([&](auto axis) {
+      constexpr int kAxis = decltype(axis)::value;
+      constexpr u32 kDilation = Side::dilation(kAxis), kStride = Side::stride(kAxis);
+      constexpr u32 kPixel = Side::pixel_pitch(kAxis), kGap = Side::pitch(kAxis) - kStride * kPixel;
+      const u32 at = coordinate<Taps, kAxis>(tap) * kDilation;
+      offset += at * kPixel + at / kStride * kGap;
+    });
+    return offset;
   }
 
   // The fragment of the lines from `first_line` on, for the pixels from `first` on.
   template <bool kIsA, bool kIsRagged>
-  static DEVICE auto load(u32 stage, u32 tile, u32 bundle, u32 first_line, u32 first) {
+  DEVICE auto load(u32 stage, u32 tile, u32 bundle, u32 first_line, u32 first) const {
     const auto address = [&](u32 line, u32 k) {
-      // Runs of neighbours along X exist together, and share one calculation.
-      constexpr u32 kRun = Side::kRun, kPitch = Side::pitch(3);
+      // Runs of neighbours along X share one calculation.
+      constexpr u32 kRun = kIsRagged ? 1 : Config::kRun, kPitch = Side::pitch(3);
       const Point head =
           point<kIsRagged>(stage, tile, first + (kRun == Units::kK ? 0 : k / kRun * kRun));
       const u32 along = (kRun == Units::kK ? k : k % kRun) * kPitch;
@@ -177,8 +226,9 @@ struct HaloWgrad {
   static constexpr int kTeam = Config::kBundles * Config::kWarpsM * Config::kWarpsN;
   static constexpr int kSlicesM = Config::SourceSide::kSlices;
   static constexpr int kSlicesN = Config::TargetSide::kSlices;
-  static constexpr bool kIsAsync = Source::Staging::kIsAsync && Target::Staging::kIsAsync;
-  static_assert(kStages == 2 || (kStages > 2 && kIsAsync));
+  static constexpr int kBatches = Config::SourceSide::kBoxes + Config::TargetSide::kBoxes;
+  static_assert(kStages == 2 ||
+                (Config::SourceSide::Box::kIsAsync && Config::TargetSide::Box::kIsAsync));
 
   const Buffers& buffers;
   // Blocks that read the same tiles are neighbours, so that they meet in the cache.
@@ -199,21 +249,18 @@ struct HaloWgrad {
 
   DEVICE void begin(u32 stage, u32 tile) {
     if (tile < Config::Tiles::kTotal) {
-      source.staging.begin(buffers, source.place(tile), Source::box(stage));
-      target.staging.begin(buffers, target.place(tile), Target::box(stage));
+      source.begin(buffers, stage, tile);
+      target.begin(buffers, stage, tile);
     } else {
-      commit_copies();  // `finish` counts on two batches a tile
-      commit_copies();
+#pragma unroll
+      for (int i = 0; i < kBatches; ++i) commit_copies();  // `finish` counts them
     }
   }
 
   DEVICE void finish(u32 stage, u32 tile) {
-    if constexpr (kIsAsync) {
-      await_copies<2 * (kStages - 2)>();
-    } else {
-      source.staging.finish(buffers, source.place(tile), Source::box(stage));
-      target.staging.finish(buffers, target.place(tile), Target::box(stage));
-    }
+    await_copies<kBatches*(kStages - 2)>();
+    source.finish(buffers, stage, tile);
+    target.finish(buffers, stage, tile);
   }
 
   template <bool kIsRagged>
@@ -223,12 +270,12 @@ struct HaloWgrad {
 #pragma unroll
     for (int n = 0; n < kFragmentsN; ++n) {
       const u32 line = first_n + n * Units::kN;
-      b[n] = Target::template load<false, kIsRagged>(stage, tile, bundle, line, first);
+      b[n] = target.template load<false, kIsRagged>(stage, tile, bundle, line, first);
     }
 #pragma unroll
     for (int m = 0; m < kFragmentsM; ++m) {
       const u32 line = first_m + m * Units::kM;
-      const auto a = Source::template load<true, kIsRagged>(stage, tile, bundle, line, first);
+      const auto a = source.template load<true, kIsRagged>(stage, tile, bundle, line, first);
 #pragma unroll
       for (int n = 0; n < kFragmentsN; ++n) Units::multiply_add(sums[m][n], a, b[n]);
     }
@@ -300,8 +347,7 @@ struct HaloWgrad {
 
   DEVICE void run() {
     const u32 zeros[4] = {};
-    for (u32 i = 4 * threadIdx.x; i < Config::kZeroBytes / 4; i += 4 * Config::kThreads)
-      store_words<Type::float32, 4>(shared_memory(), i, zeros);
+    if (threadIdx.x == 0) store_words<Type::float32, 4>(shared_memory(), 0, zeros);
 
 #pragma unroll 1
     for (int stage = 0; stage < kStages - 1; ++stage) begin(stage, part + stage * Config::kParts);

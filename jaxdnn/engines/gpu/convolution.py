@@ -46,6 +46,15 @@ def sides(problem: ConvProblem, w_order: Sequence[int] | None = None) -> tuple[S
     return Side(*source, first), Side(*target, problem.epilogue or Program.store(problem.out_dtype))
 
 
+def channels_last_weights(problem: ConvProblem) -> tuple[int, ...] | None:
+    """A `w_order` for XLA to provide, if w's own would have a kernel move single elements."""
+    strides, (k, c, *taps) = problem.conv.w_strides(), problem.conv.w_axes
+    is_vector = strides.out_channel == 1 or (
+        strides.in_channel == 1 and problem.role is not Role.WGRAD
+    )
+    return None if is_vector else (*taps, c, k)
+
+
 def w_tap_strides(problem: ConvProblem, w_order: Sequence[int] | None = None) -> tuple[int, ...]:
     return in_three_dimensions(problem.conv.w_strides(w_order).taps, 0)
 
@@ -72,7 +81,7 @@ def add_buffers(
 ) -> dict[str, Constant]:
     """Adds the operands and results, and returns the constants that describe them.
 
-    `planar` is for the source and the target, and `w_order` only for a w that is read.
+    `planar` is for the source and the target, and `w_order` is as for `sides`.
     """
     conv, (source, target) = problem.conv, sides(problem, w_order)
     weights = math.prod(conv.w_shape)
@@ -97,7 +106,7 @@ def add_buffers(
         }
     constants["Target"] = builder.prologue(target.program, conv.y, planar[1])
     constants["Source"] = builder.prologue(source.program, conv.x, planar[0])
-    dw = builder.buffer(Access.RESULT, conv.w_shape, problem.out_dtype)
+    dw = builder.buffer(Access.RESULT, conv.w_shape, problem.out_dtype, w_order)
     return constants | {
         "kWeightCount": weights,
         "kResult": builder.partial_sums([dw], parts) if parts > 1 else dw,

@@ -104,12 +104,7 @@ class GemmPlan(GpuPlan[ConvProblem]):
 
     @functools.cached_property
     def w_order(self) -> tuple[int, ...] | None:
-        """Matrix units would starve on single weights, so XLA first puts the channels fastest."""
-        k, c, *taps = self.problem.conv.w_axes
-        if self.is_wgrad or not self.tile.on_units:
-            return None
-        strides = self.problem.conv.w_strides()
-        return None if 1 in (strides.in_channel, strides.out_channel) else (*taps, c, k)
+        return convolution.channels_last_weights(self.problem) if self.tile.on_units else None
 
     def _vector(self, side: Side) -> int:
         return widest_vector(side.channels, self.problem.dtype)

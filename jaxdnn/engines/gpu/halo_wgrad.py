@@ -6,7 +6,7 @@ Tuples of sizes have four entries: samples, Z, Y and X.
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jaxdnn.engines.device import Device
@@ -17,7 +17,6 @@ from jaxdnn.engines.gpu.cost import (
     transpose_seconds,
 )
 from jaxdnn.engines.gpu.geometry import conv_index_type
-from jaxdnn.engines.gpu.halo import CHUNK_BYTES, Layout
 from jaxdnn.engines.gpu.halo_slab import (
     FRAGMENT_M,
     FRAGMENT_N,
@@ -25,35 +24,45 @@ from jaxdnn.engines.gpu.halo_slab import (
     four_axes,
     slabs,
 )
-from jaxdnn.engines.gpu.halo_wgrad_block import LANES, MOST_ZERO_BYTES, Block, Sizes, target_size
+from jaxdnn.engines.gpu.halo_wgrad_block import LANES, Block
+from jaxdnn.engines.gpu.halo_wgrad_boxes import Boxes, Sizes, lay_out, lay_out_spans, sizes_of
 from jaxdnn.engines.gpu.plan import LAUNCH_SECONDS, GpuPlan
 from jaxdnn.engines.gpu.programs import FLOAT32
 from jaxdnn.problems.conv import ConvProblem
 from jaxdnn.runtime.gpu_call import GpuCall
 
 _MOST_PLANS = 12
+_ZERO_BYTES = 128
 _BUDGETS_ON_UNITS = (
-    Budget(1, 8, 36),
+    Budget(1, 8, 40),
     Budget(1, 12, 24),
     Budget(2, 8, 14),
-    Budget(2, 4, 36),
+    Budget(2, 4, 40),
     Budget(3, 4, 20),
+)
+# These leave registers for a prologue.
+_BUDGETS_WHEN_FUSED = (
+    Budget(1, 8, 28),
+    Budget(2, 4, 28),
+    Budget(2, 4, 40),
+    Budget(2, 8, 12),
+    Budget(3, 4, 18),
 )
 _BUDGETS_OF_FMA = (Budget(1, 8, 4), Budget(2, 4, 4))
 # The most steps in one running sum, whose errors a float32 result would show.
 _LONGEST_SUM, _LONGEST_ROUNDED_SUM = 1024, 16384
 
-_MEMORY_EFFICIENCY = 0.96
-_MEMORY_LATENCY = 9e-7
-_WARPS_FOR_HALF_SPEED = 2
+_MOST_SCATTERED = 2**18
+_MEMORY_EFFICIENCY = 0.91
+_MEMORY_LATENCY = 5e-7
+_WARPS_FOR_HALF_SPEED = 1.2
+_ALONE = 0.17  # what a block loses at its barriers if no other shares the core
+_OVERLAP = 4.8  # the power by which the times of limits add up
+_START = 1.0
 
 
 class Memory(NamedTuple):
-    """A block's shared memory: zeros, then the two boxes of each stage."""
-
-    layouts: tuple[Layout, ...]
-    runs: Sizes  # see kRun
-    zero_bytes: int
+    boxes: tuple[Boxes, ...]
     stage_bytes: int
     nbytes: int
 
@@ -63,17 +72,23 @@ class HaloWgradPlan(GpuPlan[ConvProblem]):
     block: Block
     tile: Sizes
     stages: int
+    unroll: int
 
     @property
     def config(self) -> str:
         block, tile = self.block, "x".join(map(str, self.tile))
         choices = f"slab={block.slab} tile={tile} stages={self.stages} resident={block.resident}"
-        return f"{choices} parts={self._schedule[1]}" + " planar" * block.planar
+        choices += f" unroll={self.unroll}"
+        return (
+            f"{choices} parts={self._schedule[1]}"
+            + " planar" * block.planar
+            + " in_place" * any(block.in_place)
+        )
 
     @functools.cached_property
     def tile_counts(self) -> Sizes:
         return tuple(
-            -(-s // t) for s, t in zip(target_size(self.problem.conv), self.tile, strict=True)
+            -(-s // t) for s, t in zip(sizes_of(self.problem.conv.y), self.tile, strict=True)
         )
 
     @property
@@ -84,23 +99,26 @@ class HaloWgradPlan(GpuPlan[ConvProblem]):
     def memory(self) -> Memory:
         block, tile, slab = self.block, self.tile, self.block.slab
         strides = tuple(stride for stride, _ in block.windows)
-        layouts = (
-            _lay_out(block.halo(tile), strides, tile, block.pixel_bytes[0]),
-            _lay_out(tile, (1, 1, 1, 1), tile, block.pixel_bytes[1]),
+        shapes = ((block.halo(tile), strides), (tile, (1, 1, 1, 1)))
+        boxes = tuple(
+            lay_out_spans(*shape, spans, self.problem.dtype.itemsize)
+            if spans
+            else lay_out(*shape, tile, pixel_bytes)
+            for shape, spans, pixel_bytes in zip(
+                shapes, block.spans, block.pixel_bytes, strict=True
+            )
         )
-        aligned = math.gcd(tile[3], target_size(self.problem.conv)[3], block.depth // slab.warps_k)
-        runs, zero_bytes = [], CHUNK_BYTES
-        for layout, cut in zip(layouts, block.cuts, strict=True):
-            run, pitch = 1 if cut.in_chunks else aligned, layout.offset(3, layout.cells[3])
-            while run > 1 and run * pitch > MOST_ZERO_BYTES:
-                run //= 2
-            runs.append(run)
-            zero_bytes = max(zero_bytes, (run - 1) * pitch + CHUNK_BYTES)
-        zero_bytes = -(-zero_bytes // 128) * 128
-        stage_bytes = sum(layout.nbytes for layout in layouts)
+        stage_bytes = sum(
+            n * each.filled.nbytes for n, each in zip(block.boxes, boxes, strict=True)
+        )
         joining = 16 * block.threads * slab.fragments_n * (slab.warps_k > 1)
-        nbytes = max(zero_bytes + self.stages * stage_bytes, joining)
-        return Memory(layouts, tuple(runs), zero_bytes, stage_bytes, nbytes)
+        return Memory(boxes, stage_bytes, max(_ZERO_BYTES + self.stages * stage_bytes, joining))
+
+    @functools.cached_property
+    def w_order(self) -> tuple[int, ...] | None:
+        """Many scattered stores would cost more than XLA's transposing dw."""
+        is_large = self._schedule[1] * math.prod(self.problem.conv.w_shape) > _MOST_SCATTERED
+        return convolution.channels_last_weights(self.problem) if is_large else None
 
     @functools.cached_property
     def _schedule(self) -> tuple[float, int]:
@@ -119,12 +137,16 @@ class HaloWgradPlan(GpuPlan[ConvProblem]):
         def seconds(parts: int) -> float:
             turns, on_core = -(-tiles // parts), -(-parts * copies // device.cores)
             warps = min(on_core, block.resident) * slab.warps
-            compute = on_core * (turns * alone + storing) * (1 + _WARPS_FOR_HALF_SPEED / warps)
+            compute = (
+                on_core
+                * (turns * alone + storing)
+                * (1 + _WARPS_FOR_HALF_SPEED / warps + _ALONE * slab.warps / warps)
+            )
             waves = -(-on_core // block.resident)
             waiting = waves * turns * _MEMORY_LATENCY / (self.stages - 1)
             summed = convolution.summed_elements(problem, parts)
-            ends = LAUNCH_SECONDS + waves * (_MEMORY_LATENCY + alone)
-            busy = (compute**4 + memory**4 + waiting**4) ** 0.25
+            ends = LAUNCH_SECONDS + waves * _START * (_MEMORY_LATENCY + alone)
+            busy = sum(each**_OVERLAP for each in (compute, memory, waiting)) ** (1 / _OVERLAP)
             return busy + ends + partial_sums_seconds(device, parts, summed)
 
         waves = (0, 0.5, 1, 2, 3) if 8 * copies > places else (0.5, 1)
@@ -136,17 +158,19 @@ class HaloWgradPlan(GpuPlan[ConvProblem]):
         conv, itemsize = self.problem.conv, self.problem.dtype.itemsize
         operands = zip((conv.x, conv.y), self.block.accesses, strict=True)
         copies = (transpose_seconds(self.device, t, itemsize) for t, a in operands if not a.planar)
-        return self._schedule[0] + sum(copies)
+        reordering = partial_sums_seconds(self.device, 1, math.prod(conv.w_shape))
+        return self._schedule[0] + sum(copies) + (reordering if self.w_order else 0)
 
     def _side(self, which: int) -> dict[str, Constant]:
         """The constants of x (0) or of dy (1)."""
         conv, block, slab, memory = self.problem.conv, self.block, self.block.slab, self.memory
-        side, cut, access = block.sides[which], block.cuts[which], block.accesses[which]
-        layout, ones, zeros = memory.layouts[which], (1, 1, 1, 1), (0, 0, 0, 0)
+        side = convolution.sides(self.problem, self.w_order)[which]
+        cut, access, spans = block.cuts[which], block.accesses[which], block.spans[which]
+        (layout, filled), ones, zeros = memory.boxes[which], (1, 1, 1, 1), (0, 0, 0, 0)
         if which == 0:
             tensor, taps, tap_boxes = conv.x, slab.taps, slab.tap_boxes(conv)
             lines = slab.warps_m * slab.fragments_m * FRAGMENT_M
-            tap_strides = four_axes(conv.w_strides().taps, 0)
+            tap_strides = four_axes(conv.w_strides(self.w_order).taps, 0)
             window = {
                 "start": four_axes(tuple(-low for low, _ in conv.padding), 0),
                 "dilation": four_axes(conv.dilation),
@@ -158,24 +182,36 @@ class HaloWgradPlan(GpuPlan[ConvProblem]):
             lines = slab.warps_n * slab.fragments_n * FRAGMENT_N
             window = {"start": zeros, "dilation": zeros, "taps": ones, "tap_stride": zeros}
         overruns = []
-        for axis, size in enumerate((tensor.batch, *four_axes(tensor.size)[1:])):
+        for axis, size in enumerate(sizes_of(tensor)):
             last = (self.tile_counts[axis] - 1) * self.tile[axis] * layout.cells[axis]
             last += (tap_boxes[axis] - 1) * taps[axis] * window["dilation"][axis]
             start = window["start"][axis]
             overruns.append(start < 0 or start + last + layout.extents[axis] > size)
         is_ragged = conv.groups % (slab.bundles * slab.bundle_groups) != 0
         is_ragged |= cut.channels > access.unit and cut.channels % cut.padded != 0
+        if spans:
+            tensor, overruns[3], is_ragged = spans.vectors(tensor), True, False
+        units = math.ceil(block.units[which])
         box = halo.box_constants(
-            tensor, layout, access, block.units[which], block.threads, overruns, None, is_ragged
+            tensor, filled, access, 1 if spans else units, block.threads, overruns, None, is_ragged
         )
         return {
             **window,
-            "Box": {**box, "Index": conv_index_type(conv)},
+            "Box": {
+                **box,
+                "kIsAsync": not block.pixel_registers[which],
+                "Index": conv_index_type(conv),
+            },
             "Taps": _grid(taps),
             "stride": layout.cells,
             "pitch": tuple(layout.offset(axis, cell) for axis, cell in enumerate(layout.cells)),
-            "kOffset": memory.zero_bytes + which * memory.layouts[0].nbytes,
-            "kRun": memory.runs[which],
+            "pixel_pitch": layout.pitches,
+            "span_stride": spans.strides if spans else zeros,
+            "kInPlace": block.in_place[which],
+            "kBoxes": block.boxes[which],
+            "kBoxBytes": filled.nbytes,
+            "kInSpans": spans is not None,
+            "kOffset": _ZERO_BYTES + which * block.boxes[0] * memory.boxes[0].filled.nbytes,
             "kChannels": side.channels,
             "kWeightStride": side.w_stride,
             "kPadded": cut.padded,
@@ -190,18 +226,17 @@ class HaloWgradPlan(GpuPlan[ConvProblem]):
         problem, conv, block, slab = self.problem, self.problem.conv, self.block, self.block.slab
         builder, parts = CallBuilder(problem.label, self.device.arch), self._schedule[1]
         planar = (block.accesses[0].planar, block.accesses[1].planar)
-        target, copies = block.sides[1], slab.copies(conv)
-        taps = zip(conv.filter_size, conv.w_strides().taps, strict=True)
-        is_small = slab.fragments_m * slab.fragments_n <= 10 and block.on_units
+        target, copies = convolution.sides(problem, self.w_order)[1], slab.copies(conv)
+        taps = zip(conv.filter_size, conv.w_strides(self.w_order).taps, strict=True)
         constants: dict[str, Constant] = {
-            **convolution.add_buffers(builder, problem, parts, planar),
+            **convolution.add_buffers(builder, problem, parts, planar, self.w_order),
             "kOnUnits": block.on_units,
             "SourceSide": self._side(0),
             "TargetSide": self._side(1),
             "Pixels": _grid(self.tile),
             "Tiles": _grid(self.tile_counts),
             "TapBoxes": _grid(slab.tap_boxes(conv)),
-            "target_size": target_size(conv),
+            "target_size": sizes_of(conv.y),
             "kFirstTap": sum((size - 1) * stride for size, stride in taps) if conv.flip else 0,
             "kThreads": block.threads,
             "kBundleGroups": slab.bundle_groups,
@@ -215,8 +250,8 @@ class HaloWgradPlan(GpuPlan[ConvProblem]):
             "kParts": parts,
             "kStages": self.stages,
             "kStageBytes": self.memory.stage_bytes,
-            "kZeroBytes": self.memory.zero_bytes,
-            "kUnroll": 2 if is_small else 1,
+            "kRun": math.gcd(self.tile[3], block.depth // slab.warps_k),
+            "kUnroll": self.unroll,
             "kResultVector": math.gcd(2, target.channels, slab.target.padded)
             if target.w_stride == 1
             else 1,
@@ -230,27 +265,20 @@ def _grid(counts: Sizes) -> dict[str, Constant]:
     return {"count": counts, "kTotal": math.prod(counts)}
 
 
-def _lay_out(extents: Sizes, cells: Sizes, counts: Sizes, pixel_bytes: int) -> Layout:
-    if cells[3] * pixel_bytes >= CHUNK_BYTES:
-        return halo.lay_out(extents, cells, counts, pixel_bytes)
-    # Neighbouring windows share banks without conflict. A few rows of them must not.
-    pitches = [pixel_bytes]
-    for extent in reversed(extents):
-        size = extent * pitches[0]
-        pitches.insert(0, size + (48 - size) % (128 if size > 128 else 32))
-    return Layout(extents, cells, tuple(pitches[1:]), (0, 0, 0, 0), pitches[0])
-
-
 def _fitted(block: Block) -> Iterator[HaloWgradPlan]:
     """The best tile that fits with two stages, and with more if copies need no registers."""
     if max(block.units) > block.threads or block.spare_registers < (0 if block.is_async else 12):
         return
     for stages in (2, 4 if block.resident == 1 else 3)[: 1 + block.is_async]:
         for tile in block.tiles(stages):
-            plan = HaloWgradPlan(block.problem, block.device, block, tile, stages)
+            plan = HaloWgradPlan(block.problem, block.device, block, tile, stages, block.unroll)
             if plan.memory.nbytes <= block.shared_bytes:
                 yield plan
                 break
+
+
+def _without_spans(block: Block) -> Iterable[HaloWgradPlan]:
+    return _fitted(dataclasses.replace(block, may_take_spans=False)) if any(block.spans) else ()
 
 
 @functools.lru_cache(maxsize=256)
@@ -261,12 +289,16 @@ def plans(problem: ConvProblem, device: Device) -> tuple[HaloWgradPlan, ...]:
     sides, whole = convolution.sides(problem), four_axes(conv.filter_size)
     # The halo of a widely dilated axis is mostly unused, so its taps may go to different blocks.
     apart = tuple(1 if d > 4 else f for f, d in zip(whole, four_axes(conv.dilation), strict=True))
+    budgets = _BUDGETS_WHEN_FUSED if problem.is_fused else _BUDGETS_ON_UNITS
     found = [
         plan
-        for budget in (_BUDGETS_ON_UNITS if on_units else _BUDGETS_OF_FMA)
+        for budget in (budgets if on_units else _BUDGETS_OF_FMA)
         for filter_size in dict.fromkeys((whole, apart))
         for slab in slabs(conv, problem.dtype, on_units, budget, filter_size)
         for planar in dict.fromkeys((False, is_planar))
-        for plan in _fitted(Block(problem, device, slab, budget.resident, planar, sides))
+        for in_place in dict.fromkeys((False, problem.is_fused))
+        for block in [Block(problem, device, slab, budget.resident, planar, True, in_place, sides)]
+        if any(block.in_place) == in_place
+        for plan in list(_fitted(block)) or _without_spans(block)
     ]
     return tuple(sorted(dict.fromkeys(found), key=lambda plan: plan.seconds)[:_MOST_PLANS])

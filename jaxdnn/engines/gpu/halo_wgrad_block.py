@@ -25,21 +25,22 @@ from jaxdnn.engines.gpu.halo_slab import (
     four_axes,
     shared_reads,
 )
+from jaxdnn.engines.gpu.halo_wgrad_boxes import Sizes, Spans, sizes_of, spans_of
 from jaxdnn.engines.gpu.programs import FLOAT32, footprint
-from jaxdnn.problems.conv import Conv, ConvProblem
+from jaxdnn.problems.conv import ConvProblem
+from jaxdnn.problems.pointwise import Input, Program, Varies
 
 LANES = 32
-MOST_ZERO_BYTES = 2048
-_CACHE_OVER_MEMORY = 1.8  # in bandwidth
+_SLACK_BYTES = 1024  # for zeros, and the gaps between rows
+_CACHE_OVER_MEMORY = 3.0  # in bandwidth
 _SECTOR_BYTES = 32
-_SLOTS_PER_READ = 4  # instructions that a core issues during one pass over shared memory's banks
+_GAP = 32.0
+_TILE_SLOTS = 43.0  # of each warp
+_OVERLAP = 2.0  # the power by which the times of a core's limits add up
+_PRODUCT = 1.0
+_COPY = 25.0
+_SLOTS_PER_READ = 3.5  # instructions that a core issues during one pass over shared memory's banks
 _ROW_PIXELS = 0.5  # what starting a row of a tile costs
-
-Sizes = tuple[int, ...]
-
-
-def target_size(conv: Conv) -> Sizes:
-    return (conv.batch, *four_axes(conv.out_size)[1:])
 
 
 class Costs(NamedTuple):
@@ -60,6 +61,8 @@ class Block:
     slab: Slab
     resident: int
     planar: bool
+    may_take_spans: bool
+    prefers_in_place: bool  # to holding a prologue's inputs in registers
     sides: tuple[Side, Side]
 
     @functools.cached_property
@@ -85,32 +88,77 @@ class Block:
         return self.slab.source, self.slab.target
 
     @functools.cached_property
-    def accesses(self) -> tuple[Access, ...]:
+    def spans(self) -> tuple[Spans | None, ...]:
         conv, dtype = self.problem.conv, self.problem.dtype
-        sides = zip(self.sides, (conv.x, conv.y), self.cuts, strict=True)
+        is_padded = any(low > 0 or high > 0 for low, high in conv.padding)
+        operands = zip((conv.x, conv.y), self.sides, self.cuts, (is_padded, False), strict=True)
         return tuple(
-            halo.source_access(side.program, dtype, self.planar and t.is_planar, *cut[:2])
-            for side, t, cut in sides
+            spans_of(tensor, dtype, padded)
+            if self.may_take_spans
+            and cut.channels == tensor.channels
+            and cut.channels * dtype.itemsize < CHUNK_BYTES
+            and not (cut.in_chunks or (self.planar and tensor.is_planar))
+            and side.program == Program.load(dtype)
+            else None
+            for tensor, side, cut, padded in operands
         )
 
     @functools.cached_property
-    def units(self) -> Sizes:
-        pairs = zip(self.cuts, self.accesses, strict=True)
-        return tuple(self.slab.bundles * cut.padded // access.unit for cut, access in pairs)
+    def accesses(self) -> tuple[Access, ...]:
+        conv, dtype = self.problem.conv, self.problem.dtype
+        operands = zip(self.sides, (conv.x, conv.y), self.cuts, self.spans, strict=True)
+        return tuple(
+            halo.source_access(side.program, dtype, False, spans.vector, spans.vector)
+            if spans
+            else halo.source_access(side.program, dtype, self.planar and t.is_planar, *cut[:2])
+            for side, t, cut, spans in operands
+        )
+
+    @functools.cached_property
+    def _staged_channels(self) -> Sizes:
+        pairs = zip(self.cuts, self.spans, strict=True)
+        return tuple(c.channels if spans else self.slab.bundles * c.padded for c, spans in pairs)
+
+    @functools.cached_property
+    def units(self) -> tuple[float, ...]:
+        """Of a pixel, each of which is one thread's."""
+        pairs = zip(self._staged_channels, self.accesses, strict=True)
+        return tuple(channels / access.unit for channels, access in pairs)
 
     @functools.cached_property
     def pixel_bytes(self) -> Sizes:
-        return tuple(self.slab.bundles * c.padded * self.problem.dtype.itemsize for c in self.cuts)
+        return tuple(channels * self.problem.dtype.itemsize for channels in self._staged_channels)
+
+    @functools.cached_property
+    def in_place(self) -> tuple[bool, ...]:
+        """Whether halo_in_place.cuh stages each operand."""
+        full = Input(self.problem.dtype)
+        return tuple(
+            self.prefers_in_place
+            and not (access.is_async or access.planar)
+            and access.vector * full.dtype.itemsize == CHUNK_BYTES
+            and full in access.program.inputs
+            and all(each == full or each.varies in Varies.CHANNEL for each in access.program.inputs)
+            for access in self.accesses
+        )
+
+    @functools.cached_property
+    def boxes(self) -> Sizes:
+        pairs = zip(self.accesses, self.in_place, strict=True)
+        full = Input(self.problem.dtype)
+        return tuple(a.program.inputs.count(full) if in_place else 1 for a, in_place in pairs)
 
     @functools.cached_property
     def is_async(self) -> bool:
-        return all(access.is_async for access in self.accesses)
+        return not any(self.pixel_registers)
 
     @functools.cached_property
-    def pixel_registers(self) -> Sizes:
+    def pixel_registers(self) -> tuple[float, ...]:
         """Of all threads, while the pixel is in flight."""
-        pairs = zip(self.units, self.accesses, strict=True)
-        return tuple(0 if access.is_async else units * access.registers for units, access in pairs)
+        operands = zip(self.units, self.accesses, self.in_place, strict=True)
+        return tuple(
+            0 if a.is_async or in_place else n * a.registers for n, a, in_place in operands
+        )
 
     @functools.cached_property
     def spare_registers(self) -> int:
@@ -120,9 +168,21 @@ class Block:
         m, n = slab.fragments_m, slab.fragments_n
         offsets = m * (1 if slab.source.in_chunks or self.in_pairs else 2)
         fragments = 2 * n + 12 if self.on_units else 16 * n + 64
-        prologues = [a.vectors * footprint(a.program, a.vector).held + 8 for a in self.accesses]
-        bookkeeping = 24 if self.is_async else 36
+        prologues = [
+            a.vectors * footprint(a.program, a.vector).held + 8 + 2 * a.registers * in_place
+            for a, in_place in zip(self.accesses, self.in_place, strict=True)
+        ]
+        bookkeeping = 24 if self.is_async else 44
         return allowed - 4 * m * n - offsets - max(fragments, *prologues) - bookkeeping
+
+    @property
+    def unroll(self) -> int:
+        """Of the steps, so that one's loads overlap the products of the one before."""
+        if not self.on_units:
+            return 1
+        if self.is_async:
+            return 4 if self.spare_registers >= 40 else 2 if self.spare_registers >= 12 else 1
+        return 2 if self.slab.fragments_m * self.slab.fragments_n <= 10 else 1
 
     @functools.cached_property
     def windows(self) -> tuple[tuple[int, int], ...]:
@@ -144,7 +204,7 @@ class Block:
         reads += n * shared_reads(slab.target, dtype, self.on_units)[1]
         uneven = -(-warps * self.resident // 4) * 4 / (warps * self.resident)
         if self.on_units:
-            product = 2 * FRAGMENT_M * FRAGMENT_N * 16 / device.matrix_flops * slots
+            product = _PRODUCT * 2 * FRAGMENT_M * FRAGMENT_N * 16 / device.matrix_flops * slots
             by_elements = (4 * m * (not slab.source.in_chunks), 2 * n * (not slab.target.in_chunks))
             step = m * n + 2 * m + n + 2.5 * sum(by_elements) + 14
         else:
@@ -157,14 +217,19 @@ class Block:
         for access, units, channels in zip(self.accesses, self.units, totals, strict=True):
             needs = footprint(access.program, access.vector)
             each = 4 if access.is_async else needs.instructions + 4
-            moves.append(units * (access.vectors * each + 6) / LANES)
+            moves.append(units * (access.vectors * each + _COPY) / LANES)
             loaded = units * access.vectors * needs.loaded_bytes
             if units * access.unit < channels and not access.planar:
-                loaded += _SECTOR_BYTES * (1 + (loaded % _SECTOR_BYTES > 0))
+                loaded += _SECTOR_BYTES * (loaded % _SECTOR_BYTES > 0) + _GAP
             cache.append(loaded * slots / (_CACHE_OVER_MEMORY * device.bandwidth))
-        writes = [nbytes / 128 * _SLOTS_PER_READ for nbytes in self.pixel_bytes]
+        writes = [
+            nbytes / 128 * _SLOTS_PER_READ * (2 * boxes + 1 if in_place else 1)
+            for nbytes, boxes, in_place in zip(
+                self.pixel_bytes, self.boxes, self.in_place, strict=True
+            )
+        ]
         return (
-            Costs(warps * step * uneven, moves[0], moves[1], 100 * warps),
+            Costs(warps * step * uneven, moves[0], moves[1], _TILE_SLOTS * warps),
             Costs(warps * reads * _SLOTS_PER_READ, writes[0], writes[1], 0),
             Costs(warps * m * n * product * uneven, 0, 0, 0),
             Costs(0, cache[0], cache[1], 0),
@@ -173,8 +238,8 @@ class Block:
     def tile_slots(self, pixels: int, halo_pixels: int) -> float:
         steps, total = -(-pixels // self.depth), 0.0
         for step, source, target, tile in self.rates:
-            total += (steps * step + halo_pixels * source + pixels * target + tile) ** 2
-        return math.sqrt(total)
+            total += (steps * step + halo_pixels * source + pixels * target + tile) ** _OVERLAP
+        return total ** (1 / _OVERLAP)
 
     @functools.cached_property
     def shared_bytes(self) -> int:
@@ -183,17 +248,20 @@ class Block:
 
     def tiles(self, stages: int) -> list[Sizes]:
         """Those that seem to fit, with the best first."""
-        batch, depth, height, width = size = target_size(self.problem.conv)
+        batch, depth, height, width = size = sizes_of(self.problem.conv.y)
         (_, _), (step_z, span_z), (step_y, span_y), (step_x, span_x) = self.windows
         # What one pixel of each box takes of the scarcer of shared memory and registers.
-        room = (self.shared_bytes - MOST_ZERO_BYTES) / stages
-        limits = [[(each + CHUNK_BYTES * (each > 16)) / room for each in self.pixel_bytes]]
+        room = (self.shared_bytes - _SLACK_BYTES) / stages
+        pitches = [each + CHUNK_BYTES * (each > CHUNK_BYTES) for each in self.pixel_bytes]
+        limits = [[pitch * boxes / room for pitch, boxes in zip(pitches, self.boxes, strict=True)]]
         if not self.is_async:
             registers = 0.85 * self.threads * max(4, self.spare_registers)
             limits.append([each / registers for each in self.pixel_registers])
         workers = max(1, self.device.cores * self.resident // self.slab.copies(self.problem.conv))
         widths = {-(-width // pieces) for pieces in (1, 2, 3, 4)}
         widths.update(each for each in (4, 8, 16, 32, 64, 128, 256, 512) if each < width)
+        if any(spans and spans.covers_rows for spans in self.spans):
+            widths = {width}
         scores = {}
         for z in {even_share(depth, most) for most in (1, 2, 4, 6)}:
             for x in widths:
