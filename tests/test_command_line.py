@@ -17,6 +17,7 @@ from jaxdnn.cli import driver_flags, work
 from jaxdnn.cli.main import main
 from jaxdnn.cli.report import UsageError
 from jaxdnn.tuning import samples, trial
+from tests.programs import ON_GPU
 from tests.toolchains import with_compilers
 
 SMALL = "-n 2 -c 4 -H 7 -W 6"
@@ -75,7 +76,11 @@ def test_a_convolutions_flags(flags, expected):
         (f"bnorm {SMALL} -m 1 -s 1 -r 1", ["y", "mean", "inv_variance"]),
         (f"bnormfp16 {SMALL} -D 2 -F 2 -L NDHWC -f 10 -x 0.1 -y 0.5", ["y"]),
         (f"bnormbfp16fp32 {SMALL} -m 1 -b 1 -s 1 -f 3", ["dx", "dscale", "dbias"]),
-        (f"--engine xla convint8 {SMALL} -k 4", ["out"]),
+        pytest.param(
+            f"--engine xla convint8 {SMALL} -k 4",
+            ["out"],
+            marks=pytest.mark.skipif(ON_GPU, reason="XLA's GPU backend may refuse integers"),
+        ),
     ],
 )
 def test_check(run, line, outputs):
