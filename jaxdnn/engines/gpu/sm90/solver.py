@@ -55,12 +55,14 @@ def _direct_refusal(problem: ConvProblem, device: Device) -> str | None:
     return reason
 
 
-def _forms(problem: ConvProblem) -> list[ConvProblem]:
+def _forms(problem: ConvProblem, device: Device) -> list[ConvProblem]:
     """The problem, and others that compute the same."""
     if problem.conv.groups == 1:
         return [problem, *repacked_forms(problem)]
     if problem.conv.groups_are_mapped and not problem.is_fused:
-        return [stacked_form(problem), problem]
+        stacked = stacked_form(problem)
+        if _direct_refusal(stacked, device) is None:
+            return [stacked]
     return [problem]
 
 
@@ -77,14 +79,14 @@ class WgmmaSolver(Solver[ConvProblem]):
             return "multiplies float32 as TF32, which the precision asked for rules out"
         if len(problem.conv.in_size) > 3:
             return "takes up to 3 spatial dimensions"
-        reasons = [_direct_refusal(each, device) for each in _forms(problem)]
+        reasons = [_direct_refusal(each, device) for each in _forms(problem, device)]
         return None if None in reasons else reasons[-1]
 
     def plans(self, problem: ConvProblem, device: Device) -> Sequence[Plan[ConvProblem]]:
         wrap = RepackedPlan if problem.conv.groups == 1 else StackedPlan
         return [
             plan if form is problem else wrap(problem, device, plan)
-            for form in _forms(problem)
+            for form in _forms(problem, device)
             if _direct_refusal(form, device) is None
             for plan in _direct_plans(form, device)
         ]
