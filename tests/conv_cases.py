@@ -127,8 +127,8 @@ LONG_SUMS = [
     Case("depthwise", layer(4, (160, 160), 16, 16, 3, groups=16)),
     Case("pixels_3x3", layer(8, (160, 160), 16, 16, 3)),
     Case("pixels_bf16", layer(4, (160, 160), 8, 8, 1), BF16, F32),
-    Case("11x11", layer(1, (15, 15), 400, 4, 11, 4)),
-    Case("patches", layer(4, (200, 200), 1, 4, 2, 2)),
+    Case("11x11", layer(1, (15, 15), 400, 4, 11, 4), BF16, F32),
+    Case("patches", layer(4, (200, 200), 1, 4, 2, 2), BF16, F32),
 ]
 
 _TYPES = [
