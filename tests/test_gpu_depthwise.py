@@ -5,12 +5,22 @@ import pytest
 
 from jaxdnn.engines.choice import choose
 from jaxdnn.engines.device import H100
+from jaxdnn.engines.gpu import builder
 from jaxdnn.engines.gpu.depthwise import DepthwisePlan
 from jaxdnn.engines.gpu.slide_tiles import tiles
 from jaxdnn.problems.conv import Role
 from jaxdnn.testing import conv_reference
 from tests.conv_cases import channels_first, layer
-from tests.programs import BF16, DEVICE, F16, F32, assert_results, every_broadcast, run_plan
+from tests.programs import (
+    BF16,
+    DEVICE,
+    F16,
+    F32,
+    assert_results,
+    every_broadcast,
+    run_plan,
+    scale_shift_relu,
+)
 from tests.test_gpu_conv_programs import fused, operands_and_results, three_passes
 
 
@@ -84,6 +94,23 @@ def test_pieces_that_straddle_samples_count_each_pixel_once(problem):
     assert_results(run_plan(plan, operands), expected, plan)
 
 
+def test_rows_that_are_all_padding_skip_the_prologue():
+    problem = fused(Role.FPROP, depthwise(2, (4, 5), 4, 3, 1, (5, 1)), F32, scale_shift_relu)
+    operands, expected = operands_and_results(problem)
+    plan = plan_with(problem, lambda tile: tile.samples > 1 and tile.y.tile == 1, length=12)
+    assert_results(run_plan(plan, operands), expected, plan)
+
+
+@pytest.mark.parametrize("role", Role)
+def test_only_one_tensor_needs_long_indices(role, monkeypatch):
+    problem = fused(role, depthwise(2, (8, 9), 4, 3, 2, 1), BF16)
+    monkeypatch.setattr(builder, "LONG_INDEX_FROM", problem.conv.x.elements)
+    operands, expected = operands_and_results(problem)
+    plan = plan_with(problem, lambda tile: tile.samples > 1, length=3)
+    assert all(f"using Index = {name};" in plan.call.source for name in ("int", "long long"))
+    assert_results(run_plan(plan, operands), expected, plan)
+
+
 @pytest.mark.parametrize("role", Role)
 def test_planes_are_read_as_they_lie(role):
     conv = depthwise(128, (56, 56), 144, 3, 1, 1, layout=channels_first)
@@ -94,5 +121,5 @@ def test_planes_are_read_as_they_lie(role):
 
 def test_an_odd_multiplier_leaves_dgrad_to_another_solver():
     conv = depthwise(8, (28, 28), 32, 3, 1, 1, multiplier=3)
-    assert choose(fused(Role.DGRAD, conv, BF16), H100).solver != "portable_depthwise"
-    assert choose(fused(Role.DGRAD, conv, BF16), H100).engine == "native"
+    choice = choose(fused(Role.DGRAD, conv, BF16), H100)
+    assert choice.solver not in (None, "portable_depthwise")

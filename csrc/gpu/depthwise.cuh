@@ -75,8 +75,10 @@ DEVICE void depthwise_gather(const Buffers& buffers) {
       if constexpr (!kLooped) {
         source.aim(place, stretch, step, end, {});
         source.fetch(0);
-        for (int ahead = 1; ahead < Config::kAhead; ++ahead)
-          source.prefetch(ahead), target.prefetch(0, ahead);
+        for (int ahead = 1; ahead < Config::kAhead; ++ahead) {
+          source.prefetch(ahead);
+          target.prefetch(0, ahead);
+        }
       }
 #pragma unroll 1
       for (; step < end_of_reads; step += Y::kTile) {
@@ -137,10 +139,24 @@ DEVICE void depthwise_wgrad(const Buffers& buffers) {
   if (place.has_work()) {
     Source source(buffers, place);
     Target target(buffers, place);
+    const auto prefetch = [&](int steps_ahead) {
+      source.prefetch(steps_ahead);
+      target.prefetch(kKept, steps_ahead);
+    };
+    const auto multiply = [&](int y, int z, int x) {
+      Source::for_each_use(y, z, x, loop, [&](int ry, int rz, int rx, int ty, int tz, int tx) {
+        unrolled<kVector>([&](int i) {
+          float& sum = sums[(ry * Z::kTaps + rz) * X::kTaps + rx][i];
+          sum = fmaf(source.values[y][z][x][i], target.ring[ty][tz][tx][Target::partner(i)], sum);
+        });
+      });
+    };
+
     place.for_each_stretch([&](const typename Place::Stretch& stretch) {
       // Here the rows of a piece are steps, so that no two pieces read the same source.
       Index step = stretch.begin + Config::kFirstStep, end = stretch.end + Config::kFirstStep;
       if constexpr (Y::kLoops > 1 && Y::kSources == 1) {
+        // Leaves out the steps at which this loop's row of taps is in the padding.
         source.aim(place, stretch, step, end, loop);
         if (source.y < 0) step += ceil_div(-source.y, Index(Y::kSpacing));
         end = least(
@@ -151,8 +167,7 @@ DEVICE void depthwise_wgrad(const Buffers& buffers) {
       typename Target::template Loaded<kFresh> loaded;
       source.fetch(0);
       target.template fetch<kFresh>(kKept, loaded);
-      for (int ahead = 1; ahead < Config::kAhead; ++ahead)
-        source.prefetch(ahead), target.prefetch(kKept, ahead);
+      for (int ahead = 1; ahead < Config::kAhead; ++ahead) prefetch(ahead);
       if constexpr (kKept > 0) {
         typename Target::template Loaded<kKept> older;
         target.template fetch<kKept>(0, older);
@@ -164,22 +179,13 @@ DEVICE void depthwise_wgrad(const Buffers& buffers) {
         target.template take<kFresh>(kKept, loaded);
         source.fetch(1);
         target.template fetch<kFresh>(kKept + kFresh, loaded);
-        if constexpr (Config::kAhead > 0)
-          source.prefetch(Config::kAhead), target.prefetch(kKept, Config::kAhead);
+        if constexpr (Config::kAhead > 0) prefetch(Config::kAhead);
         // What lies beyond dy is skipped: as zeros it would still pass on a NaN of x.
         unrolled<Y::kSources, Z::kSources, 1>([&](int y, int z, int) {
           if (!source.reads_line(y)) return;
           if (!Z::in_source(source.z, z)) return;
           unrolled<X::kSources>([&](int x) {
-            if (!X::in_source(source.x, x)) return;
-            Source::for_each_use(y, z, x, loop,
-                                 [&](int ry, int rz, int rx, int ty, int tz, int tx) {
-                                   unrolled<kVector>([&](int i) {
-                                     float& sum = sums[(ry * Z::kTaps + rz) * X::kTaps + rx][i];
-                                     sum = fmaf(source.values[y][z][x][i],
-                                                target.ring[ty][tz][tx][Target::partner(i)], sum);
-                                   });
-                                 });
+            if (X::in_source(source.x, x)) multiply(y, z, x);
           });
         });
         source.advance();

@@ -21,9 +21,11 @@ struct SlideTensor {
 
   static DEVICE typename Work::Spot spot(Index sample, int channel, Index pixel, Index offset) {
     constexpr Index kPixels = Program::kSamplePixels, kAll = Program::kChannels;
-    if constexpr (Config::kPlanar) return {(sample * kAll + channel) * kPixels + pixel, offset};
+    using Own = typename Program::Index;
+    if constexpr (Config::kPlanar)
+      return {Own((sample * kAll + channel) * kPixels + pixel), Own(offset)};
     const Index first = sample * kPixels + pixel;
-    return {first * kAll + channel, offset * kAll, first + offset, channel};
+    return {Own(first * kAll + channel), Own(offset * kAll), Own(first + offset), channel};
   }
 };
 

@@ -4,6 +4,7 @@ As in gather.cuh, the *source* is the tensor that windows slide over, and the *t
 has a pixel for each window. For wgrad those are x and dy.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -66,6 +67,7 @@ def summed_elements(problem: ConvProblem, parts: int) -> int:
     return len(problem.epilogue.sums) * problem.target.channels if problem.epilogue else 0
 
 
+@functools.lru_cache(maxsize=256)
 def transposes_seconds(problem: ConvProblem, device: Device) -> float:
     """What XLA adds to a kernel that takes both activations with channels last."""
     tensors = (problem.conv.x, problem.conv.y)

@@ -92,7 +92,7 @@ class DepthwisePlan(SlideGrid):
             "kLag": y.lag,
             "kFirstStep": first_step,
             "kEndStep": steps.stop,
-            "kStepsLeaveSource": y.sources * y.spacing * y.loops > 1 or not steps,
+            "kStepsLeaveSource": y.sources * y.spacing * y.loops > 1 or first_step not in steps,
             "kLowestRow": y.origins[0] + first_step * y.spacing * y.dimension.source_step,
             "kAhead": self.ahead,
             "kScratch": _SCRATCH,
