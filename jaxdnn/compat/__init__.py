@@ -1,1 +1,3 @@
 """Other libraries' names for the graph API."""
+
+from jaxdnn.compat import cudnn as cudnn
