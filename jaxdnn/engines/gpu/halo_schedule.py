@@ -167,4 +167,5 @@ class Schedule:
             staging + results * (tiling.band.slabs > 1),
             storing + carried,
         )
-        return 8 * math.ceil((most + sums + 32) / 8)
+        addresses = 44 if carried and (sums or tiling.prologue.held) else 32
+        return 8 * math.ceil((most + sums + addresses) / 8)
