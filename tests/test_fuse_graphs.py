@@ -191,3 +191,36 @@ def test_an_ensembles_members_are_read_where_they_lie(order, axis):
     with real_kernels():
         actual = run(order(ensemble), x, w)
     assert_close(actual, run(value_and_gradients(ensemble), x, w), error_bound(BF16))
+
+
+@pytest.mark.parametrize("edges", [(-1, 1, 0), (2, -1, 1), (1, 2, 1)])
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_a_sum_pool_does_not_see_what_a_pad_cut_off(edges, padding):
+    def function(x):
+        padded = lax.pad(x, 0.0, [(0, 0, 0), edges, (0, 0, 0)])
+        return lax.reduce_window(padded, 0.0, lax.add, (1, 3, 1), (1, 1, 1), padding)
+
+    (x,) = normal(0, (2, 6, 4))
+    assert_close(run(outside(function), x), run(value_and_gradients(function), x))
+
+
+def test_moments_of_16_bit_values_far_from_zero():
+    def moments(x, z, weights):
+        x, z = (as_activation(each, 2).astype(F32) for each in (x, z))
+        x, z = x - x.mean((0, 1)), z - z.mean((0, 1))
+        return (x * z).mean((0, 1)), (weights * x * x).mean((0, 1))
+
+    x, z, weights = normal(0, *[(4, 8, 8)] * 3)
+    arguments = (x + 1000).astype(F16), (z + 1000).astype(F16), weights
+    assert_close(run(fuse(moments), *arguments), run(moments, *arguments), 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_a_cast_there_and_back_rounds(dtype):
+    def remainder(x):
+        return as_activation(x, 2) - x.astype(dtype).astype(F32)
+
+    (x,) = normal(0, (2, 6, 4))
+    with real_kernels():
+        actual = run(fuse(remainder), x)
+    np.testing.assert_array_equal(actual, x - np.asarray(x).astype(dtype).astype(F32))

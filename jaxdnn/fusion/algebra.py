@@ -184,16 +184,16 @@ class Algebra:
         shift = self._float("sub", b, self._float("mul", m, a))
         return self._float("add", self._float("mul", x, a), shift, dtype=dtype)
 
-    def _sum(self, view: View, axes: frozenset[int], budget: int) -> View:
-        """In float32, and broadcast along the summed axes."""
+    def _sum(self, view: View, axes: frozenset[int], budget: int, expands: bool = True) -> View:
+        """In float32, and broadcast along the summed axes. It `expands` one centred factor."""
         own = axes.intersection(view.axes)
         count = math.prod(view.shape[axis] for axis in axes - own)
         if count != 1:
             factor = self.constant(count, FLOAT32, view.shape)
-            return self._float("mul", self._sum(view, own, budget), factor)
+            return self._float("mul", self._sum(view, own, budget, expands), factor)
         if not own:
             return view.cast(FLOAT32)
-        if budget and (total := self._rewritten_sum(view, own, budget - 1)):
+        if budget and (total := self._rewritten_sum(view, own, budget - 1, expands)):
             return total
         node = view.node
         summed = tuple(i for i, axis in enumerate(view.axes) if axis in own)
@@ -206,20 +206,23 @@ class Algebra:
         node = self._graph.add(Kind.SUM, "sum", args, shape, FLOAT32, summed, (node, summed))
         return View(node, tuple(a for a in view.axes if a not in own), view.shape, FLOAT32)
 
-    def _rewritten_sum(self, view: View, axes: frozenset[int], budget: int) -> View | None:
+    def _rewritten_sum(
+        self, view: View, axes: frozenset[int], budget: int, expands: bool
+    ) -> View | None:
         """Takes out whatever is the same in all terms, so that autodiff's many sums become few."""
         if not _is_op(view, "neg", "mul", "div"):
             return None
         name, args = view.node.name, view.inputs()
         if name == "neg":
-            return self._float("neg", self._sum(args[0], axes, budget))
+            return self._float("neg", self._sum(args[0], axes, budget, expands))
         for first, second in (args, args[::-1]) if name == "mul" else (args,):
             if axes.isdisjoint(second.axes):
-                return self._float(name, self._sum(first, axes, budget), second)
+                return self._float(name, self._sum(first, axes, budget, expands), second)
             centred = name == "mul" and first.node is not second.node and _as_centred(second)
-            if centred and axes.isdisjoint(centred[1].axes):
+            if expands and centred and axes.isdisjoint(centred[1].axes):
                 x, mean = centred
-                products = self._sum(self._float("mul", first, x), axes, budget)
-                offset = self._float("mul", self._sum(first, axes, budget), mean)
+                # A second mean would square the loss, which is then more than x can spare.
+                products = self._sum(self._float("mul", first, x), axes, budget, expands=False)
+                offset = self._float("mul", self._sum(first, axes, budget, expands=False), mean)
                 return self._float("sub", products, offset)
         return None

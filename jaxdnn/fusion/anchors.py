@@ -136,7 +136,7 @@ class Anchors:
         if any(step != 1 for step in params["base_dilation"]):
             raise LeftToXlaError("no kernel pools a dilated image")
         padded = producer(x, "pad") if reduction is Reduction.SUM else None
-        if padded and is_constant(padded.args[1], 0) and set(params["window_strides"]) == {1}:
+        if padded and _spreads_with_zeros(padded, params):
             return self._sum_pool_gradient(params, padded, eqn.outvars[0].aval.shape, engine)
         pool, windows = _read_pool(reduction, x, params)
         problem = PoolProblem(pool, x.dtype)
@@ -203,6 +203,14 @@ class Anchors:
         anchor, key = Anchor(problem, engine, axes), (problem, tuple(args), engine)
         node = self._graph.add(Kind.ANCHOR, problem.label, args, shape, dtype, anchor, key)
         return View.of(node, shape)
+
+
+def _spreads_with_zeros(pad: Node, params: Mapping[str, Any]) -> bool:
+    """Whether a sum over windows of this `pad` is some other pool's gradient."""
+    edges = zip(pad.param.eqn.params["padding_config"], params["padding"], strict=True)
+    # The window's own padding would bring back what a negative one has cut off.
+    uncovers = any(first[side] < 0 < second[side] for first, second in edges for side in (0, 1))
+    return is_constant(pad.args[1], 0) and set(params["window_strides"]) == {1} and not uncovers
 
 
 def _read_pool(reduction: Reduction, x: View, params: Mapping[str, Any]) -> tuple[Pool, _Windows]:

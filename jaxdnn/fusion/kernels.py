@@ -45,7 +45,7 @@ class KernelMaker:
     device: Device
     engine: str | None
     stored: set[Node]  # among the members
-    compared: set[Node]  # members that are rounded to their type even if they are not stored
+    rounded: set[Node]  # members that are rounded to their type even if they are not stored
 
     def kernels(self, group: Group, keeps_anchor: bool) -> list[Kernel]:
         """The cheapest way, which costs infinitely much if a prologue is refused."""
@@ -76,7 +76,7 @@ class KernelMaker:
         return view.node in self.layout.members and view.node not in self.stored
 
     def _is_settled(self, node: Node) -> bool:
-        return node in self.stored or node in self.compared
+        return node in self.stored or node in self.rounded
 
     def _body(self, group: Group, outputs: Sequence[Node], anchor: Node | None) -> programs.Written:
         places, own = self.layout.places, set(outputs)

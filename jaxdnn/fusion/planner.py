@@ -37,8 +37,9 @@ def plan(jaxpr: Jaxpr, device: Device, engine: str | None) -> FusionPlan:
     order = schedule(graph, layout)
     needed = _needed_in_memory(graph, layout, order)
     optional = _worth_storing(graph, layout, order, needed)
+    rounded = _compared(layout) | _cast_back(graph)
     stored = (needed & layout.members) | set(optional)
-    search = _Search(KernelMaker(layout, device, engine, stored, _compared(layout)), order, needed)
+    search = _Search(KernelMaker(layout, device, engine, stored, rounded), order, needed)
     for _ in range(_SWEEPS):
         optional = [node for node in optional if not search.drops(node)]
     steps: list[Kernel | Node] = []
@@ -55,6 +56,16 @@ def _compared(layout: Layout) -> set[Node]:
         if node.name in DISCONTINUOUS
         and not (node.name in COMPARISONS and any(is_constant(arg, 0) for arg in node.args))
         for arg in node.args
+    }
+
+
+def _cast_back(graph: Graph) -> set[Node]:
+    """Narrowing casts that are widened again: code does that for the sake of the rounding."""
+    return {
+        arg.node
+        for node in graph.nodes
+        for arg in node.args
+        if arg.node.name == "convert" and arg.dtype != arg.node.dtype
     }
 
 
