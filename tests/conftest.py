@@ -9,7 +9,7 @@ import pytest
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Enough to test sharding.
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
 # No test may read or change what its user has tuned.
 _tuning = tempfile.TemporaryDirectory(prefix="jaxdnn-tuning-", ignore_cleanup_errors=True)

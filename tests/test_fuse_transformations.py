@@ -286,4 +286,4 @@ def test_sharded_arguments(axis_type, outside, lowered):
     with jax.set_mesh(mesh_of(getattr(jax.sharding.AxisType, axis_type))):
         x = jax.device_put(X, jax.P("batch"))
         assert_close(run(step, x, W, B), expected, 1e-4)
-        assert "sharded" in str(jaxdnn.explain(step, x, W, B, arch="sm_90"))
+        assert has_fused_convolution(kernels_of(step, x, W, B))

@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxdnn.engines import device as devices
+from jaxdnn.engines import partitioning
 from jaxdnn.engines.choice import UnsupportedError, choose
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.solver import Problem
@@ -51,21 +52,27 @@ def run(
     engine: str | None,
     with_xla: Callable[..., Sequence[jax.Array]],
     operands: Sequence[jax.Array],
+    split_among: partitioning.Devices,
 ) -> Sequence[jax.Array]:
     """Traces the chosen plan, or `with_xla` where the choice is the xla engine."""
     plan = choose(problem, device, engine).plan
     if plan is None:
         return with_xla(*operands)
+    if split_among:
+        splitter = partitioning.Splitter(device, split_among, _take_anticipated())
+        return splitter.run(problem, engine, operands)
     start_compiling(_take_anticipated(), device)
     return plan.run(*operands)
 
 
 def register_lowering(primitive: Primitive, implementation: Callable[..., Any]) -> None:
-    """Lowers the primitive by tracing `implementation(device, *operands, **params)`."""
+    """Lowers it by tracing `implementation(device, split_among, *operands, **params)`."""
 
     def rule(platform: str, context: Any, *operands: Any, **params: Any) -> Any:
-        traced = functools.partial(implementation, devices.local_device(platform))
-        return mlir.lower_fun(traced, primitive.multiple_results)(context, *operands, **params)
+        split_among = partitioning.splitting_devices(context)
+        traced = functools.partial(implementation, devices.local_device(platform), split_among)
+        lower = mlir.lower_fun(traced, primitive.multiple_results)
+        return lower(partitioning.with_devices(context, split_among), *operands, **params)
 
     mlir.register_lowering(primitive, functools.partial(rule, "other"))
     for platform in ("cpu", "cuda", "rocm", "tpu"):

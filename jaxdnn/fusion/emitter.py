@@ -13,7 +13,8 @@ from jax.core import ShapedArray
 from jaxdnn.engines import lowering
 from jaxdnn.engines.choice import choose
 from jaxdnn.engines.device import Device
-from jaxdnn.fusion import jaxprs
+from jaxdnn.engines.partitioning import Devices, Splitter
+from jaxdnn.fusion.explicit_sharding import bind_as_traced
 from jaxdnn.fusion.graph import Kind, Node, View, wide_axes
 from jaxdnn.fusion.kernels import Kernel
 from jaxdnn.fusion.operations import WITH_XLA
@@ -23,19 +24,26 @@ from jaxdnn.fusion.planner import FusionPlan
 Arrays = MutableMapping[Node, Any]
 
 
-def emit(plan: FusionPlan, device: Device, operands: Sequence[Any]) -> list[Any]:
+def emit(
+    plan: FusionPlan, device: Device, split_among: Devices, operands: Sequence[Any]
+) -> list[Any]:
     kernels = [step for step in plan.steps if isinstance(step, Kernel)]
-    lowering.start_compiling([(k.problem, k.engine) for k in kernels if k.problem], device)
+    work = [(k.problem, k.engine) for k in kernels if k.problem]
+    splitter = Splitter(device, split_among, work) if split_among else None
+    lowering.start_compiling([] if split_among else work, device)
     arrays: Arrays = dict(zip(plan.graph.inputs, operands, strict=True))
     for step in plan.steps:
         if isinstance(step, Kernel):
-            arrays.update(zip(step.results, _run(step, plan, device, arrays), strict=True))
+            results = _run(step, plan, device, splitter, arrays)
+            arrays.update(zip(step.results, results, strict=True))
         elif step not in arrays:
             arrays[step] = _evaluate(step, arrays)
     return [_realise(view, arrays) for view in plan.graph.outputs]
 
 
-def _run(kernel: Kernel, plan: FusionPlan, device: Device, arrays: Arrays) -> list[Any]:
+def _run(
+    kernel: Kernel, plan: FusionPlan, device: Device, splitter: Splitter | None, arrays: Arrays
+) -> list[Any]:
     chosen = kernel.problem and choose(kernel.problem, device, kernel.engine).plan
     if not chosen:
         scratch: Arrays = collections.ChainMap({}, arrays)
@@ -44,7 +52,10 @@ def _run(kernel: Kernel, plan: FusionPlan, device: Device, arrays: Arrays) -> li
         return [scratch[node] for node in kernel.results]
     operands = [_realise(view, arrays) for view in kernel.operands]
     axes = frozenset().union(*(_mesh_axes(jax.typeof(operand)) for operand in operands))
-    results = chosen.run(*(_varying(operand, axes) for operand in operands))
+    if splitter:
+        results: Sequence[Any] = splitter.run(kernel.problem, kernel.engine, operands)
+    else:
+        results = chosen.run(*(_varying(operand, axes) for operand in operands))
     pairs = zip(kernel.results, results, strict=True)
     return [_in_own_order(node, array, plan.layout.places.get(node)) for node, array in pairs]
 
@@ -74,7 +85,7 @@ def _evaluate(node: Node, arrays: Arrays) -> Any:
         return lax.reduce_sum(args[0], node.param)
     eqn = node.param.eqn
     wanted = (_mesh_axes(atom.aval) for atom in eqn.invars)
-    return jaxprs.bind(eqn, list(map(_varying, args, wanted)))
+    return bind_as_traced(eqn, list(map(_varying, args, wanted)))
 
 
 def _mesh_axes(aval: Any) -> frozenset[Any]:

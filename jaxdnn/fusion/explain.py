@@ -1,6 +1,7 @@
 """`explain`: makes the decisions that lowering would, and reports them."""
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,7 +15,7 @@ from jax.interpreters import partial_eval as pe
 from jaxdnn.engines.choice import choose
 from jaxdnn.engines.device import Device, default_device, device_named
 from jaxdnn.fusion import jaxprs
-from jaxdnn.fusion.bodies import fused_p
+from jaxdnn.fusion.bodies import CONVOLUTIONS, fused_p
 from jaxdnn.fusion.convolutions import run_convolutions
 from jaxdnn.fusion.graph import Kind, Node
 from jaxdnn.fusion.operations import POINTWISE_PRIMITIVES, VIEW_PRIMITIVES
@@ -58,9 +59,8 @@ def explain(
         return list(filter(_is_array, jax.tree.leaves((fn(*args, **kwargs), args, kwargs))))
 
     device = default_device() if arch is None else device_named(arch)
-    is_partitioned = any(len(getattr(_sharding(x), "device_set", ())) > 1 for x in arrays)
     survey = _Survey(device)
-    survey.jaxpr(_live(jaxprs.trace(on_arrays, arrays)[0]), "outside `fuse`", is_partitioned)
+    survey.jaxpr(_live(jaxprs.trace(on_arrays, arrays)[0]), "outside `fuse`", False)
     left = sorted(survey.left.values(), key=lambda row: -row.largest_bytes)
     return Explanation(device.arch, tuple(survey.kernels), tuple(left))
 
@@ -69,10 +69,9 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, (jax.Array, np.ndarray, jax.ShapeDtypeStruct))
 
 
-def _sharding(array: Any) -> Any:
-    sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
-    is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
-    return None if is_abstract else sharding
+def _leaves_out_mesh_axes(shard_map: JaxprEqn) -> bool:
+    meshes = (var.aval.sharding.mesh for var in shard_map.params["jaxpr"].invars)
+    return any(n > 1 for mesh in meshes for a, n in mesh.shape.items() if a not in mesh.manual_axes)
 
 
 def _live(jaxpr: Jaxpr) -> Jaxpr:
@@ -96,34 +95,33 @@ class _Survey:
         self.kernels: list[KernelRow] = []
         self.left: dict[tuple[str, str], XlaRow] = {}
 
-    def jaxpr(self, jaxpr: Jaxpr, reason: str, is_partitioned: bool) -> None:
+    def jaxpr(self, jaxpr: Jaxpr, reason: str, cannot_split: bool) -> None:
         """`reason` is why its ordinary operations are left to XLA."""
         for eqn in jaxpr.eqns:
-            self._equation(eqn, reason, is_partitioned)
+            self._equation(eqn, reason, cannot_split)
 
-    def _equation(self, eqn: JaxprEqn, reason: str, is_partitioned: bool) -> None:
+    def _equation(self, eqn: JaxprEqn, reason: str, cannot_split: bool) -> None:
         name, params = eqn.primitive.name, eqn.params
         if eqn.primitive is fused_p:
-            return self._fused(params["jaxpr"], params["engine"], is_partitioned)
+            return self._fused(params["jaxpr"], params["engine"], cannot_split)
         if eqn.primitive in PRIMITIVES.values():
             choice = choose(params["problem"], self._device, params["engine"])
             if choice.plan:
                 return self._kernel(params["problem"], params["engine"])
             reason = f"{params['problem'].label}: {choice.reason}"
         bodies = [] if name.startswith(("scatter", "reduce")) else list(jaxprs_in_params(params))
+        if name == "shard_map":
+            cannot_split = _leaves_out_mesh_axes(eqn)
         for body in bodies:
-            self.jaxpr(body, reason, is_partitioned and name != "shard_map")
+            self.jaxpr(body, reason, cannot_split)
         if not bodies and name not in _TRIVIAL:
             avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
             operation = "pointwise" if name in POINTWISE_PRIMITIVES else name
             self._leave(operation, reason, avals, _may_vary(eqn))
 
-    def _fused(self, jaxpr: Jaxpr, engine: str | None, is_partitioned: bool) -> None:
-        if reason := why_only_convolutions(jaxpr, engine, self._device, is_partitioned):
-            avals = [var.aval for var in jaxpr.invars]
-            with jaxprs.mesh_context(jaxpr):
-                taken = jaxprs.trace(lambda *args: run_convolutions(jaxpr, args, engine), avals)[0]
-            return self.jaxpr(_live(taken), reason, is_partitioned)
+    def _fused(self, jaxpr: Jaxpr, engine: str | None, cannot_split: bool) -> None:
+        if reason := why_only_convolutions(jaxpr, engine, self._device, cannot_split):
+            return self._only_convolutions(jaxpr, engine, reason, cannot_split)
         _, layout, steps = plan(jaxpr, self._device, engine)
         for step in steps:
             if isinstance(step, Node):
@@ -137,6 +135,25 @@ class _Survey:
                 )
                 for node in dict.fromkeys((*step.computed, *step.results)):
                     self._node(node, _OTHER_SUM if is_other_sum else "no kernel takes this work")
+
+    def _only_convolutions(
+        self, jaxpr: Jaxpr, engine: str | None, reason: str, cannot_split: bool
+    ) -> None:
+        def survey(part: Jaxpr) -> None:
+            avals = [var.aval for var in part.invars]
+            taken = jaxprs.trace(lambda *args: run_convolutions(part, args, engine), avals)[0]
+            self.jaxpr(_live(taken), reason, cannot_split)
+
+        with jaxprs.mesh_context(jaxpr):
+            if not jax.sharding.get_abstract_mesh().manual_axes:
+                return survey(jaxpr)
+            # Collectives cannot be traced again from outside their `shard_map`.
+            for eqn in jaxprs.all_equations(jaxpr):
+                if eqn.primitive.name in CONVOLUTIONS:
+                    avals = [atom.aval for atom in eqn.invars]
+                    survey(jaxprs.trace(functools.partial(jaxprs.bind, eqn), [avals])[0])
+                elif not list(jaxprs_in_params(eqn.params)):
+                    self._equation(eqn, reason, cannot_split)
 
     def _node(self, node: Node, reason: str) -> None:
         if node.kind is Kind.OPAQUE:

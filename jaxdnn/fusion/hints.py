@@ -1,5 +1,6 @@
 """Two primitives by which `batch_norm` tells the fuser what a jaxpr cannot show."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,7 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
+
+from jaxdnn.engines.partitioning import is_partitioned
 
 activation_p = Primitive("jaxdnn_activation")
 pivot_p = Primitive("jaxdnn_pivot")
@@ -27,7 +30,8 @@ def pivot(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     Results must depend on it only through rounding: the fuser may put zero in its place.
     """
     x = lax.stop_gradient(x)
-    if any(jax.typeof(x).sharding.spec):  # explicit sharding allows no strided slice
+    spec = jax.typeof(x).sharding.spec
+    if any(spec[axis] for axis in axes[1:]):  # explicit sharding allows no strided slice
         return x.astype(_wide(x.dtype)).mean(axes, keepdims=True)
     return pivot_p.bind(x, axes=axes)
 
@@ -52,13 +56,26 @@ def mean_of_samples(x: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
     return jnp.where(jnp.isfinite(means), means, 0)
 
 
+def _mean_of_all_shards(x: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
+    """Slices leave the first axis whole, so that a sharded batch stays where it is."""
+    return (mean_of_samples(x, axes=axes[1:]) / x.shape[axes[0]]).sum(axes[0], keepdims=True)
+
+
+def _lower_pivot(context: Any, x: Any, *, axes: tuple[int, ...]) -> Any:
+    is_sharded = is_partitioned(context) or any(context.avals_in[0].sharding.spec)
+    mean = _mean_of_all_shards if axes and is_sharded else mean_of_samples
+    return mlir.lower_fun(mean, multiple_results=False)(context, x, axes=axes)
+
+
 def _wide(dtype: Any) -> Any:
     return dtype if dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
 
 
 def _pivot_aval(x: ShapedArray, *, axes: tuple[int, ...]) -> ShapedArray:
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    return x.update(shape=shape, dtype=_wide(x.dtype), weak_type=False)
+    spec = jax.P(*(None if axis in axes else each for axis, each in enumerate(x.sharding.spec)))
+    sharding = x.sharding.update(spec=spec)
+    return x.update(shape=shape, dtype=_wide(x.dtype), weak_type=False, sharding=sharding)
 
 
 def _batch_activation(operands: Any, mapped: Any, *, axis: int) -> tuple[jax.Array, int]:
@@ -76,7 +93,7 @@ ad.deflinear2(activation_p, lambda cotangent, _, *, axis: [as_activation(cotange
 batching.primitive_batchers[activation_p] = _batch_activation
 mlir.register_lowering(activation_p, lambda _, x, *, axis: [x])
 
-pivot_p.def_impl(mean_of_samples)
+pivot_p.def_impl(functools.partial(xla.apply_primitive, pivot_p))
 pivot_p.def_abstract_eval(_pivot_aval)
 batching.primitive_batchers[pivot_p] = _batch_pivot
-mlir.register_lowering(pivot_p, mlir.lower_fun(mean_of_samples, multiple_results=False))
+mlir.register_lowering(pivot_p, _lower_pivot)

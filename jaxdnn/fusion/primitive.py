@@ -10,6 +10,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from jaxdnn.engines import device as devices
+from jaxdnn.engines import partitioning
 from jaxdnn.engines.choice import UnsupportedError, parse_engine
 from jaxdnn.engines.device import Device
 from jaxdnn.fusion import jaxprs
@@ -17,6 +18,7 @@ from jaxdnn.fusion.bodies import call_fused, fused_p
 from jaxdnn.fusion.convolutions import run_convolutions
 from jaxdnn.fusion.eager import run_eagerly
 from jaxdnn.fusion.emitter import emit
+from jaxdnn.fusion.explicit_sharding import without_shardings
 from jaxdnn.fusion.linearize import linearise
 from jaxdnn.fusion.planner import plan
 
@@ -33,15 +35,16 @@ def apply_fused(jaxpr: Jaxpr, operands: Sequence[Any], engine: str | None) -> li
 
 
 def why_only_convolutions(
-    jaxpr: Jaxpr, engine: str | None, device: Device, is_partitioned: bool = False
+    jaxpr: Jaxpr, engine: str | None, device: Device, cannot_split: bool = False
 ) -> str | None:
     """Why pointwise work and pools stay with XLA, or None if they are fused."""
     if parse_engine(engine).engine == "xla":
         return "the xla engine was asked for"
     if not device.is_gpu and device.platform != "cpu":
         return f"on {device.platform} only convolutions are taken over"
-    if is_partitioned or any(any(aval.sharding.spec) for aval in jaxprs.array_avals(jaxpr)):
-        return "the work is sharded: use shard_map to fuse each device's part"
+    shardings = (aval.sharding for aval in jaxprs.array_avals(jaxpr))
+    if cannot_split or any(any(each.spec) and each.mesh.manual_axes for each in shardings):
+        return "the work is sharded, and shard_map leaves out some of the mesh's axes"
     return None
 
 
@@ -139,22 +142,18 @@ def _drop_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn 
     )
 
 
-def _is_partitioned(axes: Any) -> bool:
-    """Whether XLA will split the program among devices, which it cannot do to a kernel."""
-    if isinstance(axes, mlir.SPMDAxisContext):
-        return any(n > 1 for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
-    return getattr(axes, "num_devices", 1) > 1
-
-
 def _lower(platform: str, context: Any, *operands: Any, jaxpr: Jaxpr, engine: str | None) -> Any:
     device = devices.local_device(platform)
-    is_partitioned = _is_partitioned(context.module_context.axis_context)
+    split_among = partitioning.splitting_devices(context)
+    cannot_split = partitioning.is_partitioned(context) and not split_among
 
     def fused(*args: Any) -> list[Any]:
-        if why_only_convolutions(jaxpr, engine, device, is_partitioned):
+        if why_only_convolutions(jaxpr, engine, device, cannot_split):
             return run_convolutions(jaxpr, args, engine)
-        return emit(plan(jaxpr, device, engine), device, args)
+        emitted = functools.partial(emit, plan(jaxpr, device, engine), device, split_among)
+        return without_shardings(emitted, jaxpr, args)
 
+    context = partitioning.with_devices(context, split_among)
     return mlir.lower_fun(fused, multiple_results=True)(context, *operands)
 
 

@@ -98,6 +98,8 @@ class _Reader:
         if name == "pvary" and len(args[0].axes) <= 1:
             # A tensor's cast stays, so that all results of a kernel vary over the same devices.
             return args[0]
+        if name == "reshard" and _moves_nothing(eqn, args[0]):
+            return args[0]
         if eqn.primitive is activation_p:
             return self._activation(args[0], params["axis"])
         if eqn.primitive is pivot_p and _is_narrow_convolution(args[0]):
@@ -174,6 +176,11 @@ def _view(eqn: JaxprEqn, x: View) -> View:
     if view := x.reshaped(aval.shape):
         return view
     raise LeftToXlaError("it merges or splits axes")
+
+
+def _moves_nothing(reshard: JaxprEqn, x: View) -> bool:
+    """Constants and broadcasts are made where they are read."""
+    return not (x.axes and x.is_full) or reshard.invars[0].aval == reshard.outvars[0].aval
 
 
 def _is_narrow_convolution(x: View) -> bool:

@@ -19,9 +19,10 @@ from jax.interpreters import ad, batching, xla
 from jaxdnn.engines import lowering
 from jaxdnn.engines.choice import UnsupportedError, parse_engine
 from jaxdnn.engines.device import Device
+from jaxdnn.engines.partitioning import Devices
 from jaxdnn.engines.solver import dtype_refusal
 from jaxdnn.engines.xla_conv import xla_conv
-from jaxdnn.ops.conv_sharding import TENSORS, over_shards
+from jaxdnn.ops.conv_sharding import TENSORS, as_divided, divide, is_sharded, over_shards
 from jaxdnn.problems.conv import Conv, ConvProblem, Role
 
 Precisions = tuple[lax.Precision, lax.Precision]
@@ -53,9 +54,8 @@ def convolve(
     if not problem.conv.in_size:
         problem = dataclasses.replace(problem, conv=_with_unit_axis(problem.conv))
         return convolve(problem, first[..., None], second[..., None], engine, precision)[..., 0]
-    if any(any(jax.typeof(operand).sharding.spec) for operand in (first, second)):
-        on_shard = functools.partial(convolve, engine=engine, precision=precision)
-        return over_shards(on_shard, problem, first, second)
+    if is_sharded(jax.typeof(first), jax.typeof(second)):
+        first, second = as_divided(problem, first, second)
     primitive = PRIMITIVES[problem.role]
     return primitive.bind(first, second, problem=problem, engine=engine, precision=precision)
 
@@ -112,11 +112,17 @@ def _vary_alike(*arrays: jax.Array) -> list[jax.Array]:
 def _abstract_eval(
     first: ShapedArray, second: ShapedArray, *, problem: ConvProblem, engine: str | None, **_: Any
 ) -> ShapedArray:
-    lowering.anticipate(problem, engine)
     placed = second if first.sharding.mesh.empty else first
     shape = problem.conv.shapes(problem.role)[2]
     weak_type = first.weak_type and second.weak_type
-    return placed.update(shape=shape, dtype=problem.out_dtype, weak_type=weak_type)
+    sharding = placed.sharding
+    if is_sharded(first, second):
+        division = divide(problem, first, second)
+        problem, sharding = dataclasses.replace(problem, conv=division.part), division.shardings[2]
+    lowering.anticipate(problem, engine)
+    return placed.update(
+        shape=shape, dtype=problem.out_dtype, weak_type=weak_type, sharding=sharding
+    )
 
 
 # The three roles are the partial derivatives of one trilinear form, sum(y * fprop(x, w)). So the
@@ -220,6 +226,7 @@ def _batch(
 
 def _lower(
     device: Device,
+    split_among: Devices,
     *operands: jax.Array,
     problem: ConvProblem,
     engine: str | None,
@@ -228,7 +235,10 @@ def _lower(
     def with_xla(first: jax.Array, second: jax.Array) -> list[jax.Array]:
         return [xla_conv(problem, first, second, precision)]
 
-    (result,) = lowering.run(problem, device, engine, with_xla, operands)
+    if is_sharded(*map(jax.typeof, operands)):
+        on_shard = functools.partial(convolve, engine=engine, precision=precision)
+        return over_shards(on_shard, problem, *operands)
+    (result,) = lowering.run(problem, device, engine, with_xla, operands, split_among)
     return result
 
 

@@ -3,10 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
+from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxdnn.problems.conv import Conv, ConvProblem, Role
@@ -17,15 +18,22 @@ TENSORS = {Role.FPROP: "xwy", Role.DGRAD: "ywx", Role.WGRAD: "yxw"}
 MeshAxes = tuple[Any, ...]
 
 
-def over_shards(
-    convolve: Callable[[ConvProblem, jax.Array, jax.Array], jax.Array],
-    problem: ConvProblem,
-    first: jax.Array,
-    second: jax.Array,
-) -> jax.Array:
+class Division(NamedTuple):
+    """How devices share out a convolution."""
+
+    part: Conv
+    shardings: list[NamedSharding]  # of the two operands and the result
+    summed: MeshAxes
+
+
+def is_sharded(*avals: Any) -> bool:
+    return any(any(aval.sharding.spec) for aval in avals)
+
+
+def divide(problem: ConvProblem, first: ShapedArray, second: ShapedArray) -> Division:
     """Keeps the splits of the batch, of groups and of dense channels. The rest is gathered."""
     conv, tensors = problem.conv, TENSORS[problem.role]
-    shardings = [jax.typeof(operand).sharding for operand in (first, second)]
+    shardings = [first.sharding, second.sharding]
     mesh = next(each.mesh for each in shardings if not each.mesh.empty)
     places = [_splittable_axes(conv)[tensor] for tensor in tensors]
 
@@ -45,18 +53,32 @@ def over_shards(
         return PartitionSpec(*map(entries.get, range(first.ndim)))
 
     summed = tuple(name for each in splits if each not in places[2] for name in splits[each])
+    return Division(part, [NamedSharding(mesh, spec(place)) for place in places], summed)
+
+
+def as_divided(problem: ConvProblem, *operands: jax.Array) -> list[jax.Array]:
+    """The operands, sharded as `divide` has them."""
+    shardings = divide(problem, *map(jax.typeof, operands)).shardings
+    return [
+        operand if jax.typeof(operand).sharding == wanted else jax.sharding.reshard(operand, wanted)
+        for operand, wanted in zip(operands, shardings, strict=False)
+    ]
+
+
+def over_shards(
+    convolve: Callable[[ConvProblem, jax.Array, jax.Array], jax.Array],
+    problem: ConvProblem,
+    *operands: jax.Array,
+) -> jax.Array:
+    part, (*_, out), summed = divide(problem, *map(jax.typeof, operands))
 
     def on_device(first: jax.Array, second: jax.Array) -> jax.Array:
         result = convolve(dataclasses.replace(problem, conv=part), first, second)
         return lax.psum(result, summed) if summed else result
 
-    operands = [
-        jax.sharding.reshard(operand, NamedSharding(mesh, spec(place)))
-        for operand, place in zip((first, second), places, strict=False)
-    ]
     return jax.shard_map(
-        on_device, mesh=mesh, out_specs=spec(places[2]), axis_names=set(mesh.explicit_axes)
-    )(*operands)
+        on_device, mesh=out.mesh, out_specs=out.spec, axis_names=set(out.mesh.explicit_axes)
+    )(*as_divided(problem, *operands))
 
 
 def _splittable_axes(conv: Conv) -> dict[str, dict[str, int]]:
