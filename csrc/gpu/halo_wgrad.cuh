@@ -300,47 +300,52 @@ struct HaloWgrad {
       step<true>(stage, tile, number);
   }
 
-  // Leaves a row of fragments, added up over the warps that divide the pixels, in warp `owner`.
-  DEVICE void join(typename Units::C* row, u32 owner) const {
-    constexpr int kCount = Units::C::kCount, kTeamFloats = kTeam * Units::kLanes * kCount;
-    const u32 mine = threadIdx.x % (kTeam * Units::kLanes) * kCount;
-    const auto index = [&](int k, int n) { return (k * kFragmentsN + n) * kTeamFloats + mine; };
-    __syncthreads();
+  DEVICE void store(const typename Units::C& fragment, u32 m, u32 n) const {
+    constexpr int kVector = Config::kResultVector;
+    const int first_group = (first_bundle + bundle) * Config::kBundleGroups;
 #pragma unroll
-    for (int n = 0; n < kFragmentsN; ++n)
-      store_floats<Type::float32, kCount>(shared_memory(), index(warp_k, n), row[n].at);
-    __syncthreads();
-    if (warp_k != owner) return;
-#pragma unroll
-    for (int n = 0; n < kFragmentsN; ++n) row[n] = {};
-#pragma unroll 1
-    for (int k = 0; k < kWarpsK; ++k) {
-#pragma unroll
-      for (int n = 0; n < kFragmentsN; ++n) {
-        float values[kCount];
-        load_floats<Type::float32, kCount>(shared_memory(), index(k, n), values);
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) row[n].at[i] += values[i];
+    for (int i = 0; i < Units::C::kCount; i += kVector) {
+      const auto x = source.entry(first_m + m * Units::kM + Source::line_of(Units::row(i)));
+      const auto dy = target.entry(first_n + n * Units::kN + Units::column(i));
+      const Index index = Index(part) * Config::kWeightCount + Config::kFirstTap + x.index +
+                          Index(first_group + x.group) * Config::kGroupStride + dy.index;
+      if ((first_group < Config::kGroups) & (x.group >= 0) & (x.group == dy.group)) {
+        store_floats<Config::kResultType, kVector>(buffers.at[Config::kResult], index,
+                                                   fragment.at + i);
       }
     }
   }
 
-  DEVICE void store(const typename Units::C* row, u32 first_line) const {
-    constexpr int kVector = Config::kResultVector;
-    const int first_group = (first_bundle + bundle) * Config::kBundleGroups;
-    if (first_group >= Config::kGroups) return;
+  // The warps that divided the pixels exchange their fragments, kJoinedRows rows at a time, and
+  // then divide those to add them up.
+  DEVICE void join_and_store() const {
+    constexpr int kCount = Units::C::kCount, kRows = Config::kJoinedRows;
+    constexpr int kTeamFloats = kTeam * Units::kLanes * kCount;
+    const u32 mine = threadIdx.x % (kTeam * Units::kLanes) * kCount;
+    const auto index = [&](u32 fragment, u32 k) {
+      return (fragment * kWarpsK + k) * kTeamFloats + mine;
+    };
 #pragma unroll
-    for (int i = 0; i < Units::C::kCount; i += kVector) {
-      const auto x = source.entry(first_line + Source::line_of(Units::row(i)));
-      const Index start = Index(part) * Config::kWeightCount + Config::kFirstTap + x.index +
-                          Index(first_group + x.group) * Config::kGroupStride;
+    for (int first = 0; first < kFragmentsM; first += kRows) {
+      const u32 fragments = least(kRows, kFragmentsM - first) * kFragmentsN;
+      __syncthreads();
 #pragma unroll
-      for (int n = 0; n < kFragmentsN; ++n) {
-        const auto dy = target.entry(first_n + n * Units::kN + Units::column(i));
-        if ((x.group >= 0) & (x.group == dy.group)) {
-          store_floats<Config::kResultType, kVector>(buffers.at[Config::kResult], start + dy.index,
-                                                     row[n].at + i);
+      for (u32 i = 0; i < fragments; ++i) {
+        store_floats<Type::float32, kCount>(shared_memory(), index(i, warp_k),
+                                            sums[first + i / kFragmentsN][i % kFragmentsN].at);
+      }
+      __syncthreads();
+#pragma unroll 1
+      for (u32 i = warp_k; i < fragments; i += kWarpsK) {
+        typename Units::C total;
+#pragma unroll
+        for (int k = 0; k < kWarpsK; ++k) {
+          float values[kCount];
+          load_floats<Type::float32, kCount>(shared_memory(), index(i, k), values);
+#pragma unroll
+          for (int j = 0; j < kCount; ++j) total.at[j] += values[j];
         }
+        store(total, first + i / kFragmentsN, i % kFragmentsN);
       }
     }
   }
@@ -362,10 +367,14 @@ struct HaloWgrad {
       stage = stage == kStages - 1 ? 0 : stage + 1;
     }
 
+    if constexpr (kWarpsK > 1) {
+      join_and_store();
+    } else {
 #pragma unroll
-    for (int m = 0; m < kFragmentsM; ++m) {
-      if constexpr (kWarpsK > 1) join(sums[m], m % kWarpsK);
-      if (warp_k == m % kWarpsK) store(sums[m], first_m + m * Units::kM);
+      for (int m = 0; m < kFragmentsM; ++m) {
+#pragma unroll
+        for (int n = 0; n < kFragmentsN; ++n) store(sums[m][n], m, n);
+      }
     }
   }
 };

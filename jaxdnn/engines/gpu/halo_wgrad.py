@@ -6,7 +6,7 @@ Tuples of sizes have four entries: samples, Z, Y and X.
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxdnn.engines.device import Device
@@ -64,6 +64,7 @@ _START = 1.0
 class Memory(NamedTuple):
     boxes: tuple[Boxes, ...]
     stage_bytes: int
+    joined_rows: int  # of fragments, which the warps that divide the pixels exchange at once
     nbytes: int
 
 
@@ -111,8 +112,10 @@ class HaloWgradPlan(GpuPlan[ConvProblem]):
         stage_bytes = sum(
             n * each.filled.nbytes for n, each in zip(block.boxes, boxes, strict=True)
         )
-        joining = 16 * block.threads * slab.fragments_n * (slab.warps_k > 1)
-        return Memory(boxes, stage_bytes, max(_ZERO_BYTES + self.stages * stage_bytes, joining))
+        row_bytes = 4 * FRAGMENT_M * FRAGMENT_N * slab.fragments_n * slab.warps * (slab.warps_k > 1)
+        rows = max(1, min(slab.fragments_m, block.shared_bytes // max(1, row_bytes)))
+        nbytes = max(_ZERO_BYTES + self.stages * stage_bytes, rows * row_bytes)
+        return Memory(boxes, stage_bytes, rows, nbytes)
 
     @functools.cached_property
     def w_order(self) -> tuple[int, ...] | None:
@@ -248,6 +251,7 @@ class HaloWgradPlan(GpuPlan[ConvProblem]):
             "kFragmentsN": slab.fragments_n,
             "kSlabs": copies,
             "kParts": parts,
+            "kJoinedRows": self.memory.joined_rows,
             "kStages": self.stages,
             "kStageBytes": self.memory.stage_bytes,
             "kRun": math.gcd(self.tile[3], block.depth // slab.warps_k),
@@ -277,28 +281,36 @@ def _fitted(block: Block) -> Iterator[HaloWgradPlan]:
                 break
 
 
-def _without_spans(block: Block) -> Iterable[HaloWgradPlan]:
-    return _fitted(dataclasses.replace(block, may_take_spans=False)) if any(block.spans) else ()
+def _blocks(problem: ConvProblem, device: Device) -> Iterator[Block]:
+    conv, on_units = problem.conv, convolution.uses_matrix_units(problem, device)
+    sides, whole = convolution.sides(problem), four_axes(conv.filter_size)
+    # The halo of a widely dilated axis is mostly unused, so its taps may go to different blocks.
+    apart = tuple(1 if d > 4 else f for f, d in zip(whole, four_axes(conv.dilation), strict=True))
+    budgets = _BUDGETS_WHEN_FUSED if problem.is_fused else _BUDGETS_ON_UNITS
+    seen = set()
+    for budget in budgets if on_units else _BUDGETS_OF_FMA:
+        for filter_size in dict.fromkeys((whole, apart)):
+            for slab in slabs(conv, problem.dtype, on_units, budget, filter_size):
+                if (slab, budget.resident) in seen:
+                    continue
+                seen.add((slab, budget.resident))
+                block = Block(problem, device, slab, budget.resident, sides)
+                yield block
+                if problem.is_fused:
+                    block = dataclasses.replace(block, prefers_in_place=True)
+                    if any(block.in_place):
+                        yield block
+                elif conv.x.is_planar or conv.y.is_planar:
+                    yield dataclasses.replace(block, planar=True)
 
 
 @functools.lru_cache(maxsize=256)
 def plans(problem: ConvProblem, device: Device) -> tuple[HaloWgradPlan, ...]:
     """The best first. There are none if no tile fits."""
-    conv, on_units = problem.conv, convolution.uses_matrix_units(problem, device)
-    is_planar = (conv.x.is_planar or conv.y.is_planar) and not problem.is_fused
-    sides, whole = convolution.sides(problem), four_axes(conv.filter_size)
-    # The halo of a widely dilated axis is mostly unused, so its taps may go to different blocks.
-    apart = tuple(1 if d > 4 else f for f, d in zip(whole, four_axes(conv.dilation), strict=True))
-    budgets = _BUDGETS_WHEN_FUSED if problem.is_fused else _BUDGETS_ON_UNITS
-    found = [
-        plan
-        for budget in (budgets if on_units else _BUDGETS_OF_FMA)
-        for filter_size in dict.fromkeys((whole, apart))
-        for slab in slabs(conv, problem.dtype, on_units, budget, filter_size)
-        for planar in dict.fromkeys((False, is_planar))
-        for in_place in dict.fromkeys((False, problem.is_fused))
-        for block in [Block(problem, device, slab, budget.resident, planar, True, in_place, sides)]
-        if any(block.in_place) == in_place
-        for plan in list(_fitted(block)) or _without_spans(block)
-    ]
-    return tuple(sorted(dict.fromkeys(found), key=lambda plan: plan.seconds)[:_MOST_PLANS])
+    found: list[HaloWgradPlan] = []
+    for block in _blocks(problem, device):
+        fitted = list(_fitted(block))
+        if not fitted and any(block.spans):
+            fitted = list(_fitted(dataclasses.replace(block, may_take_spans=False)))
+        found += fitted
+    return tuple(sorted(found, key=lambda plan: plan.seconds)[:_MOST_PLANS])

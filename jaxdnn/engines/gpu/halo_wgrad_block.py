@@ -60,10 +60,10 @@ class Block:
     device: Device
     slab: Slab
     resident: int
-    planar: bool
-    may_take_spans: bool
-    prefers_in_place: bool  # to holding a prologue's inputs in registers
     sides: tuple[Side, Side]
+    planar: bool = False
+    may_take_spans: bool = True
+    prefers_in_place: bool = False  # to holding a prologue's inputs in registers
 
     @functools.cached_property
     def threads(self) -> int:
