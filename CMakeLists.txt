@@ -38,7 +38,7 @@ endfunction()
 
 add_cpu_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_cpu_kernels(avx2 -mavx2 -mfma)
+  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)  # which every CPU with AVX2 has
   add_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
   target_compile_definitions(_jaxdnn PRIVATE JAXDNN_X86)
 endif()

@@ -6,14 +6,14 @@ import random
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdnn.engines.cpu import depthwise, geometry, tiling, winograd
+from jaxdnn.engines.cpu import depthwise, geometry, planes, tiling, winograd
 from jaxdnn.engines.cpu import plan as cpu_plan
 from jaxdnn.engines.cpu.direct import CpuDirect
 from jaxdnn.engines.device import CPU
 from jaxdnn.problems.conv import Conv, ConvProblem, Role
 
 F32, BF16, F16 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16))
-SOLVERS = (CpuDirect(), depthwise.CpuDepthwise(), winograd.CpuWinograd())
+SOLVERS = (CpuDirect(), planes.CpuPlanes(), depthwise.CpuDepthwise(), winograd.CpuWinograd())
 
 
 def layer(batch, size, c, k, taps, stride=1, dilation=1, groups=1, pad=None):
@@ -86,7 +86,6 @@ def special_problem(seed):
     else:
         taps, stride = (pick.choice([3, 5, 7]),), (*conv.stride[:-1], pick.randint(1, 2))
         groups = k = c
-        problem = dataclasses.replace(problem, dtype=F32, out_dtype=F32)
     kept = len(conv.in_size) - len(taps)
     conv = dataclasses.replace(
         conv,
@@ -108,17 +107,21 @@ def plans_for(problem):
 
 def fragmented_plans(problem, monkeypatch):
     """Cut into as many tasks as a problem a thousand times larger would be."""
+    able = [solver for solver in SOLVERS if solver.refusal(problem, CPU) is None]
     with monkeypatch.context() as patch:
         patch.setattr(tiling, "LARGEST_BYTES", 6000)
         patch.setattr(tiling, "SPLIT_PIXELS", 16)
         patch.setattr(geometry, "STREAMED_PIXELS", 0)
+        patch.setattr(tiling, "STREAMED_TILE", 8)
         patch.setattr(winograd, "BAND", 7)
-        patch.setattr(winograd, "WGRAD_BAND", 5)
-        patch.setattr(winograd, "WGRAD_CHANNELS", 16)
+        patch.setattr(winograd, "WGRAD_TASKS", [(5, 16)] * 2)
+        patch.setattr(planes, "TILE_FLOATS", 150)
+        patch.setattr(planes, "TASK_CYCLES", 50)
+        patch.setattr(cpu_plan, "WORKER_BYTES", 1000)
         for module in (cpu_plan, tiling, depthwise):
             patch.setattr(module, "TASK_CYCLES", 50)
-        plans = plans_for(problem)
-        assert all(plan.calls for plan in plans)
+        plans = [plan for solver in able for plan in solver.plans(problem, CPU)]
+        assert all(plan.workspace_bytes for plan in plans)  # which settles their calls
     return plans
 
 

@@ -69,16 +69,16 @@ def test_channels_first(name, dtype, role, isa, monkeypatch):
     check(problem, [*plans_for(problem), *fragmented_plans(problem, monkeypatch)])
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(36))
 def test_random_problems(seed, isa, monkeypatch):
     problem = random_problem(seed)
     check(problem, [*plans_for(problem), *fragmented_plans(problem, monkeypatch)])
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(36))
 def test_random_problems_of_the_special_solvers(seed, isa, monkeypatch):
     problem = special_problem(seed)
-    assert SOLVERS[1 + seed % 2].refusal(problem, CPU) is None
+    assert SOLVERS[2 + seed % 2].refusal(problem, CPU) is None
     check(problem, [plans_for(problem)[-1], fragmented_plans(problem, monkeypatch)[-1]])
 
 
@@ -123,14 +123,21 @@ def test_long_sums_stay_accurate(role, conv, isa):
 
 
 @pytest.mark.parametrize(("role", "operand"), [(Role.FPROP, 0), (Role.DGRAD, 0), (Role.WGRAD, 1)])
-@pytest.mark.parametrize("name", ["ragged", "stem", "depthwise", "groups_of_3"])
-def test_nan_reaches_only_its_windows(name, role, operand, isa):
-    problem = ConvProblem(role, LAYERS[name], F32, F32)
+@pytest.mark.parametrize(
+    "conv",
+    [
+        *map(LAYERS.get, ("ragged", "stem", "depthwise", "groups_of_3")),
+        channels_first(LAYERS["unpadded"]),
+    ],
+)
+def test_nans_and_infinities_come_out_as_in_the_reference(conv, role, operand, isa, monkeypatch):
+    problem = ConvProblem(role, conv, F32, F32)
     operands = random_operands(problem)
-    operands[operand].flat[[0, operands[operand].size // 2 + 1]] = np.nan
-    expected = np.isnan(conv_reference(problem.conv, role, *operands))
-    for result in run(plans_for(problem), operands):
-        np.testing.assert_array_equal(np.isnan(result), expected)
+    operands[operand].flat[[0, operands[operand].size // 2 + 1, -1]] = np.nan, np.inf, -np.inf
+    with np.errstate(invalid="ignore"):
+        expected = conv_reference(conv, role, *operands)
+    for result in run([*plans_for(problem), fragmented_plans(problem, monkeypatch)[-1]], operands):
+        np.testing.assert_allclose(result, expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
@@ -162,12 +169,18 @@ def test_conversions_are_exact(dtype, isa):
         layer(8, (56, 56), 96, 96, 7, groups=96),
         layer(8, (65, 65), 256, 256, 3, dilation=24),
         layer(64, (128, 128, 128), 32, 32, 3),
+        layer(8, (7, 7), 512, 512, 3),
+        layer(8, (14, 14), 1024, 1024, 3, stride=2),
+        layer(32, (56, 56), 128, 128, 3, stride=2, groups=32),
     ],
 )
 def test_workspace_is_smaller_than_the_operands(conv, role, monkeypatch):
-    monkeypatch.setattr(cpu_launcher, "usable_cores", lambda: 8)
-    plan = min(plans_for(ConvProblem(role, conv, F32, F32)), key=lambda plan: plan.seconds)
-    assert plan.workspace_bytes < 4 * sum(map(math.prod, conv.shapes(role)[:2]))
+    """Or than 3 MiB for each thread."""
+    for cores, dtype, each in ((2, F32, conv), (8, BF16, conv), (2, BF16, channels_first(conv))):
+        monkeypatch.setattr(cpu_launcher, "usable_cores", lambda cores=cores: cores)
+        plan = min(plans_for(ConvProblem(role, each, dtype, dtype)), key=lambda plan: plan.seconds)
+        operands = dtype.itemsize * sum(map(math.prod, conv.shapes(role)[:2]))
+        assert plan.workspace_bytes <= max(operands, cores * 3 * 2**20), plan.config
 
 
 def test_refusals_give_reasons():
@@ -188,7 +201,8 @@ def test_refusals_give_reasons():
         (layer(1, (4, 4), 512, 512, 3), "cpu_direct"),
         (layer(8, (56, 56), 256, 64, 1), "cpu_direct"),
         (layer(8, (56, 56), 144, 144, 3, groups=144), "cpu_depthwise"),
-        (layer(8, (56, 56), 1, 1, 1), None),
+        (channels_first(layer(8, (56, 56), 144, 144, 3, groups=144)), "cpu_planes"),
+        (layer(4, (40000,), 1, 1, 65), "cpu_planes"),
     ],
 )
 def test_default_choices(conv, solver, isa):

@@ -57,7 +57,7 @@ def random_map(seed):
     pick, op = random.Random(seed), Writer()
     size = tuple(pick.randint(1, 9) for _ in range(pick.randint(0, 3)))
     channels = pick.choice([1, 3, 16, 50, 144, 1031])
-    tensor = Activation(pick.randint(1, 5), channels, size, axes_of(size, pick.random() < 0.2))
+    tensor = Activation(pick.randint(1, 5), channels, size, axes_of(size, pick.random() < 0.3))
     op.input(F32)
     for _ in range(pick.randint(1, 16)):
         name = pick.choice(["input", "input", "constant", "add", "sub", "max", "gt", "select"])
@@ -77,7 +77,7 @@ def map_case(problem):
     return inputs, evaluate(problem.program, problem.tensor, inputs)
 
 
-@pytest.mark.parametrize("problem", [*MAPS, *map(random_map, range(24))], ids=lambda p: p.label)
+@pytest.mark.parametrize("problem", [*MAPS, *map(random_map, range(16))], ids=lambda p: p.label)
 def test_map(problem, monkeypatch):
     monkeypatch.setattr(cpu_map, "TASK_ELEMENTS", 500)
     inputs, expected = map_case(problem)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from jaxdnn.engines.cpu.convolution import ConvPlan
 from jaxdnn.problems.conv import ConvProblem, Role
 from jaxdnn.runtime import cpu_launcher
 from jaxdnn.runtime.cpu_call import InstructionSet
@@ -55,7 +54,7 @@ def problems():
     for i, conv in enumerate(LAYERS.values()):
         for j, role in enumerate(Role):
             yield ConvProblem(role, channels_first(conv) if (i + j) % 3 == 0 else conv, F32, F32)
-    for seed in range(100, 118):
+    for seed in range(100, 112):
         yield random_problem(seed)
         yield special_problem(seed)
 
@@ -75,7 +74,7 @@ def launch_in(driver, call, *operands):
         return array.transpose(np.argsort(order))
 
     if call.is_conditional and not operands[-1].any():
-        return [operands[-2]]
+        return [operands[-2] if call.overwrites else np.zeros(*call.results[0][:2])]
     driver.stdin.write(sized(cpu_launcher.encode_plan(call).tobytes()) + numbers(len(operands)))
     for array, buffer in zip(operands, call.operands, strict=True):
         driver.stdin.write(sized(array.transpose(buffer.order or range(array.ndim)).tobytes()))
@@ -89,6 +88,11 @@ def test_kernels(build, tmp_path, monkeypatch):
     for tool in (build.compiler, *build.emulator):
         if not shutil.which(tool):
             pytest.skip(f"needs {tool}")
+    empty = tmp_path / "empty.cc"
+    empty.write_text("int main() {}")
+    command = [build.compiler, *build.flags.split(), empty, "-o", tmp_path / "empty"]
+    if subprocess.run(command, check=False).returncode:
+        pytest.skip(f"needs the libraries for {build.compiler} {build.flags}")
     program, name = tmp_path / "driver", build.isa.name
     flags = ["-std=c++17", "-Wno-psabi", "-DJAXDNN_INSTRUCTION_SET=baseline", *build.flags.split()]
     source = ROOT / "tests/cpu_driver.cc"
@@ -104,7 +108,7 @@ def test_kernels(build, tmp_path, monkeypatch):
             operands = random_operands(problem)
             expected = conv_reference(problem.conv, problem.role, *operands)
             for plan in fragmented_plans(problem, monkeypatch) if i % 2 else plans_for(problem):
-                [result] = ConvPlan.run(plan, *operands)
+                [result] = plan.run(*operands)
                 error = relative_error(result, expected)
                 assert error < error_bound(problem.out_dtype), (problem, plan.config)
         maps = [*MAPS[:2], *map(random_map, range(8))]

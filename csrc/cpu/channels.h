@@ -55,22 +55,48 @@ JAXDNN_INLINE void for_each_pixel(const Side& side, Pixels<T> pixels, Body body)
   }
 }
 
-// One run of channels of an array that has them first.
+// `length` channels, `plane` elements apart, of an array that has them first.
 template <bool kStore, class T>
-void move_planes(const Side& side, Index length, Index spare_lanes, Pixels<T> pixels) {
-  const Index pitch = side.pixel_pitch, plane = side.plane;
+void move_planes(const Side& side, Index plane, Index length, Index spare_lanes, Pixels<T> pixels) {
+  const Index pitch = side.pixel_pitch;
   if constexpr (kStore) {
     for (Index i = 0, count; i < pixels.count; i += count) {
       const Index* offsets = pixels.offsets + i;
-      for (count = 1; i + count < pixels.count && offsets[count] == offsets[0] + count;) ++count;
-      transpose_matrix<float>(pixels.staged + i * pitch, pitch, pixels.array + offsets[0], plane,
-                              count, length);
+      const Index step = i + 1 < pixels.count ? offsets[1] - offsets[0] : 1;
+      for (count = 1; i + count < pixels.count && offsets[count] == offsets[0] + count * step;)
+        ++count;
+      const float* staged = pixels.staged + i * pitch;
+      T* array = pixels.array + offsets[0];
+      if (step == 1) {
+        transpose_matrix(staged, pitch, array, plane, count, length);
+      } else {
+        for (Index j = 0; j < length; ++j)
+          convert_strided(staged + j, pitch, array + j * plane, step, count);
+      }
     }
   } else {
     for (Index i = 0; spare_lanes && i < pixels.count; ++i) {
       store(pixels.staged + i * pitch + length + spare_lanes - kLanes, Vector{});
     }
-    transpose_matrix(pixels.array, plane, pixels.staged, pitch, length, pixels.count);
+    if (pixels.step == 1)
+      return transpose_matrix(pixels.array, plane, pixels.staged, pitch, length, pixels.count);
+    for (Index j = 0; j < length; ++j)
+      convert_strided(pixels.array + j * plane, pixels.step, pixels.staged + j, pitch,
+                      pixels.count);
+  }
+}
+
+// Likewise, where a vector holds one channel of neighbouring groups.
+template <bool kStore, class T>
+void move_group_planes(const Plan& plan, const Side& side, const Slice& slice, Pixels<T> pixels) {
+  for (Index block = 0; block < slice.blocks.count; ++block) {
+    const Index lanes = min(kLanes, plan.blocking.groups - (slice.blocks.first + block) * kLanes);
+    for (Index unit = 0; unit < slice.units.count; ++unit) {
+      Pixels<T> each = pixels;
+      each.array += (block * kLanes * side.width + unit) * side.plane;
+      each.staged += block * side.block_pitch + unit * kLanes;
+      move_planes<kStore>(side, side.width * side.plane, lanes, kLanes - lanes, each);
+    }
   }
 }
 
@@ -90,7 +116,7 @@ void move_runs(const Plan& plan, const Side& side, const Slice& slice, Pixels<T>
   const Index spare_lanes = side.unit == Unit::kScalar ? 0 : -length & (kLanes - 1);
   if (side.plane) {
     for (Index run = 0; run < runs; ++run) {
-      move_planes<kStore>(side, length, spare_lanes, pixels);
+      move_planes<kStore>(side, side.plane, length, spare_lanes, pixels);
       pixels.array += width * side.plane;
       pixels.staged += block_pitch;
     }
@@ -159,7 +185,7 @@ void move_lanes(const Plan& plan, const Side& side, const Slice& slice, Pixels<T
     for (Index block = 0; block < slice.blocks.count; ++block) {
       const Index lanes = min(groups, plan.blocking.groups - (slice.blocks.first + block) * groups);
       for (Index unit = 0; unit < slice.units.count; ++unit) {
-        T* element = array + block * groups * width + unit;
+        T* element = array + (block * groups * width + unit) * max(1, side.plane);
         float* vector = staged + block * side.block_pitch + unit * kLanes;
         if constexpr (kStore) {
           if (splats) {
@@ -182,6 +208,7 @@ void move_pixels(const Plan& plan, const Side& side, const Slice& slice, Pixels<
   if (side.unit != Unit::kGroups || side.width == 1) {
     return move_runs<kStore>(plan, side, slice, pixels);
   }
+  if (side.plane) return move_group_planes<kStore>(plan, side, slice, pixels);
   const Index blocks = slice.blocks.count;
   if (side.task_units == side.units &&
       (slice.blocks.first + blocks) * kLanes <= plan.blocking.groups) {
@@ -192,7 +219,7 @@ void move_pixels(const Plan& plan, const Side& side, const Slice& slice, Pixels<
   move_lanes<kStore>(plan, side, slice, pixels);
 }
 
-// Stages `count` pixels of a line, `step` apart. With channels first, the step is 1.
+// Stages `count` pixels of a line, `step` apart.
 void load_pixels(const Plan& plan, const Side& side, const Slice& slice, const void* array,
                  Index pixel, Index step, float* staged, Index count) {
   with_type(side.type, [&](auto element) {
@@ -200,7 +227,7 @@ void load_pixels(const Plan& plan, const Side& side, const Slice& slice, const v
     T* first = static_cast<T*>(array) + pixel_offset(plan, side, pixel) +
                first_channel(side, slice) * max(1, side.plane);
     move_pixels<false>(plan, side, slice,
-                       Pixels<T>{first, nullptr, step * channels(plan, side), staged, count});
+                       Pixels<T>{first, nullptr, step * pixel_stride(plan, side), staged, count});
   });
 }
 

@@ -1,4 +1,4 @@
-// Depthwise layers in float32, all three passes. These are bound by memory, so nothing is staged:
+// Depthwise layers, all three passes. These are bound by memory, so no float32 array is staged:
 // a strip of neighbouring pixels stays in registers while the source slides past it, one vector of
 // channels at a time, and padding is skipped. The last vector may overlap the one before it.
 //
@@ -110,7 +110,7 @@ const StripKernel* strip_kernels(Index taps, Index step, std::integer_sequence<i
   return kTable + ((taps - 1) * 2 + step - 1) * kStripWidthCount;
 }
 
-// One line of the target, in one phase of the last axis. `strip.target` is the line's start.
+// One line of the target, in one phase of the last axis. `strip.target` is the range's start.
 template <bool kWgrad>
 JAXDNN_INLINE void slide_line(const Plan& plan, Strip strip, Range range, Index phase) {
   const Axis& axis = plan.axes[kLastAxis];
@@ -128,7 +128,7 @@ JAXDNN_INLINE void slide_line(const Plan& plan, Strip strip, Range range, Index 
   const Index end =
       min(range.first + range.count, ceil_div(axis.target_size - phase, axis.target_step));
   strip.target_step = axis.target_step * strip.channels;
-  strip.target += phase * strip.channels + range.first * strip.target_step;
+  strip.target += phase * strip.channels;
   for (Index q = range.first; q < end;) {
     int choice = (end - q) % 7 == 0 && (end - q) % 8 != 0;
     while (kStripWidths[choice] > end - q) ++choice;
@@ -142,9 +142,54 @@ JAXDNN_INLINE void slide_line(const Plan& plan, Strip strip, Range range, Index 
   }
 }
 
+// Lines of a 16-bit source are converted into a ring, as far as the tile reads them.
+class LineCache {
+ public:
+  LineCache(const Plan& plan, const Worker& worker, Range positions)
+      : plan_(plan),
+        array_(worker.operands[0]),
+        lines_(region<float>(worker, plan.scratch.source)),
+        held_(region<Index>(worker, plan.scratch.lines)),
+        samples_(samples_inside(plan.axes[kLastAxis], positions, 0)) {
+    if (!plan.source.in_place) fill_steps(held_, plan.axes[1].span * plan.axes[2].span, -1, 0);
+  }
+
+  const float* base() const {
+    return plan_.source.in_place ? static_cast<const float*>(array_) : lines_;
+  }
+
+  // Where the line at (z, y) of image n would start.
+  JAXDNN_INLINE Index find(Index n, Index z, Index y) const {
+    const Axis &depth = plan_.axes[1], &height = plan_.axes[2];
+    const Index channels = plan_.blocking.groups;
+    const Index line = ((n * depth.source_size + z) * height.source_size + y) *
+                       plan_.axes[3].source_size * channels;
+    if (plan_.source.in_place) return line;
+    const Index slot = z % depth.span * height.span + y % height.span;
+    const Index first = (samples_.start + samples_.begin) * channels,
+                at = slot * plan_.source.block_pitch;
+    if (held_[slot] != line) {
+      held_[slot] = line;
+      with_type(plan_.source.type, [&](auto element) {
+        convert(static_cast<const decltype(element)*>(array_) + (line + first), lines_ + at,
+                (samples_.end - samples_.begin) * channels);
+      });
+    }
+    return at - first;
+  }
+
+ private:
+  const Plan& plan_;
+  const void* array_;
+  float* lines_;
+  Index* held_;
+  Samples samples_;
+};
+
 // Lists the source's lines that the target's line at (d, h) of image n reads.
 template <bool kWgrad>
-JAXDNN_INLINE Index list_lines(const Plan& plan, Index n, Index d, Index h, Line* lines) {
+JAXDNN_INLINE Index list_lines(const Plan& plan, const LineCache& cache, Index n, Index d, Index h,
+                               Line* lines) {
   const Axis &depth = plan.axes[1], &height = plan.axes[2], &width = plan.axes[3];
   const auto for_each_inside = [](const Axis& axis, Index target, auto body) {
     const Index* start = axis.phase_starts.values + target % axis.target_step;
@@ -157,8 +202,7 @@ JAXDNN_INLINE Index list_lines(const Plan& plan, Index n, Index d, Index h, Line
   Index count = 0;
   for_each_inside(depth, d, [&](Index i, Index z) {
     for_each_inside(height, h, [&](Index j, Index y) {
-      const Index line = (n * depth.source_size + z) * height.source_size + y;
-      lines[count++] = {line * width.source_size * plan.blocking.groups,
+      lines[count++] = {cache.find(n, z, y),
                         kWgrad ? (i * height.tap_floats.size + j) * width.tap_floats.size * kLanes
                                : depth.tap_weights.values[i] + height.tap_weights.values[j]};
     });
@@ -168,17 +212,19 @@ JAXDNN_INLINE Index list_lines(const Plan& plan, Index n, Index d, Index h, Line
 
 template <bool kWgrad>
 void slide_tile(const Plan& plan, const Worker& worker, const Tile& tile, float* taps,
-                float* target) {
+                void* target) {
   const auto targets = [&](int i) {
     const Axis& axis = plan.axes[i];
     const Index first = tile.along[i].first * axis.target_step;
     return Range{first, min(tile.along[i].count * axis.target_step, axis.target_size - first)};
   };
-  const Range images = targets(0), planes = targets(1), rows = targets(2);
+  const Range images = targets(0), planes = targets(1), rows = targets(2), columns = targets(3);
   const Axis& width = plan.axes[kLastAxis];
   Line* lines = region<Line>(worker, plan.scratch.taps);
   Strip strip = {};
-  strip.source = static_cast<const float*>(worker.operands[0]);
+  const LineCache cache(plan, worker, tile.along[kLastAxis]);
+  float* staged = region<float>(worker, plan.scratch.target);
+  strip.source = cache.base();
   strip.lines = lines;
   strip.taps = taps;
   strip.block_step = kWgrad ? block_floats(plan) : 0;
@@ -187,14 +233,22 @@ void slide_tile(const Plan& plan, const Worker& worker, const Tile& tile, float*
     for (Index d = planes.first; d < planes.first + planes.count; ++d) {
       for (Index h = rows.first; h < rows.first + rows.count; ++h) {
         const Index line = (n * plan.axes[1].target_size + d) * plan.axes[2].target_size + h;
-        strip.line_count = list_lines<kWgrad>(plan, n, d, h, lines);
+        strip.line_count = list_lines<kWgrad>(plan, cache, n, d, h, lines);
         for (Index i = 0; i < min(2, strip.line_count); ++i) {
           strip.newest[i] = lines[strip.line_count - 1 - i].source;
         }
-        strip.target = target + line * width.target_size * strip.channels;
+        const Index at = (line * width.target_size + columns.first) * strip.channels;
+        const auto move = [&](auto element) {
+          auto* array = static_cast<decltype(element)*>(target) + at;
+          const Index count = columns.count * strip.channels;
+          kWgrad ? convert(array, staged, count) : convert(staged, array, count);
+        };
+        strip.target = plan.target.in_place ? static_cast<float*>(target) + at : staged;
+        if (kWgrad && !plan.target.in_place) with_type(plan.target.type, move);
         for (Index phase = 0; phase < width.phase_starts.size - 1; ++phase) {
           slide_line<kWgrad>(plan, strip, tile.along[kLastAxis], phase);
         }
+        if (!kWgrad && !plan.target.in_place) with_type(plan.target.type, move);
       }
     }
   }
@@ -206,8 +260,7 @@ JAXDNN_INLINE float* second_operand(const Worker& worker) {
 }
 
 void depthwise_task(const Plan& plan, Worker& worker, Index task) {
-  slide_tile<false>(plan, worker, tile_at(plan, task), second_operand(worker),
-                    static_cast<float*>(worker.results[0]));
+  slide_tile<false>(plan, worker, tile_at(plan, task), second_operand(worker), worker.results[0]);
 }
 
 void depthwise_wgrad_task(const Plan& plan, Worker& worker, Index task) {

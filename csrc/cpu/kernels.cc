@@ -3,6 +3,7 @@
 #include "csrc/cpu/depthwise.h"
 #include "csrc/cpu/gather.h"
 #include "csrc/cpu/map.h"
+#include "csrc/cpu/planes.h"
 #include "csrc/cpu/pool.h"
 #include "csrc/cpu/weights.h"
 #include "csrc/cpu/wgrad.h"
@@ -37,6 +38,8 @@ constexpr Kernel kKernels[] = {
     {count_pool_tasks, add_windows_task<true>},
     {count_pool_tasks, search_windows_task<1>},
     {count_pool_tasks, search_windows_task<-1>},
+    {count_planes_tasks, planes_task},
+    {count_wgrad_tasks, planes_wgrad_task, finish_planes_wgrad},
 };
 
 Index count_tasks(const Plan& plan) { return kKernels[Index(plan.step)].count_tasks(plan); }

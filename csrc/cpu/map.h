@@ -10,6 +10,7 @@
 #include <initializer_list>
 
 #include "csrc/cpu/functions.h"
+#include "csrc/cpu/sums.h"
 
 namespace jaxdnn::cpu {
 namespace {
@@ -27,9 +28,9 @@ struct Instruction {
 struct Location {
   Place place;
   Type type;
-  Index buffer;  // an operand, or for an output a result. For a constant, its bits
-  Index offset;  // floats, of the copy in the worker's memory
-  Index sample_stride, pixel_stride, channel_stride;
+  Index buffer;      // an operand, or for an output a result. For a constant, its bits
+  Index offset;      // floats, of the copy in the worker's memory
+  Index strides[3];  // between samples, and along the middle and the last axis
 };
 
 template <class T>
@@ -56,6 +57,28 @@ struct BoundInstruction {
   const Location* location;  // the first
 };
 
+// Calls body(elements before, length, coordinates...) for each run along the last axis.
+template <class Body>
+JAXDNN_INLINE void for_each_run(const Program& program, Index element, Index count, Body body) {
+  const Index row = element / program.last;
+  Index sample = row / program.middle, middle = row % program.middle, last = element % program.last;
+  for (Index done = 0, run; done < count; done += run, last = 0) {
+    run = min(count - done, program.last - last);
+    body(done, run, sample, middle, last);
+    if (++middle == program.middle) middle = 0, ++sample;
+  }
+}
+
+// With planes, a sum has a vector for each channel in place of a ring.
+__attribute__((noinline)) void add_to_planes(const Program& program, const float* strip,
+                                             Index element, Index count, float* sums) {
+  for_each_run(program, element, count, [&](Index done, Index run, Index, Index channel, Index) {
+    Vector sum = {};
+    for (Index i = 0; i < run; i += kLanes) sum += first_lanes(load(strip + done + i), run - i);
+    store(sums + channel * kLanes, load(sums + channel * kLanes) + sum);
+  });
+}
+
 // Reads `count` elements from `element` on, of an operand of any type and with any broadcast.
 __attribute__((noinline)) void read_strip(const Program& program, const Location& location,
                                           const void* array, Index element, Index count,
@@ -63,20 +86,15 @@ __attribute__((noinline)) void read_strip(const Program& program, const Location
   with_element(location.type, [&](auto type) {
     const auto* values = static_cast<const decltype(type)*>(array);
     if (location.place == Place::kTensor) return convert(values + element, strip, count);
-    const Index row = element / program.channels;
-    Index channel = element % program.channels, sample = row / program.pixels,
-          pixel = row % program.pixels;
-    for (Index done = 0, run; done < count; done += run, channel = 0) {
-      run = min(count - done, program.channels - channel);
-      const auto* first = values + sample * location.sample_stride + pixel * location.pixel_stride;
-      if (location.channel_stride) {
-        convert(first + channel, strip + done, run);
-      } else {
-        const Vector value = splat(convert_one<float>(*first));
-        for (Index i = 0; i < run; i += kLanes) store(strip + done + i, value);  // there is slack
-      }
-      if (++pixel == program.pixels) pixel = 0, ++sample;
-    }
+    for_each_run(program, element, count,
+                 [&](Index done, Index run, Index sample, Index middle, Index last) {
+                   const auto* first =
+                       values + sample * location.strides[0] + middle * location.strides[1];
+                   if (location.strides[2]) return convert(first + last, strip + done, run);
+                   const Vector value = splat(convert_one<float>(*first));
+                   for (Index i = 0; i < run; i += kLanes)
+                     store(strip + done + i, value);  // there is slack
+                 });
   });
 }
 
@@ -100,7 +118,8 @@ void bind(const Program& program, const Worker& worker, float* memory, bool is_s
     if (is_direct && location.place == Place::kOutput) {
       return {static_cast<float*>(worker.results[location.buffer]), kElement};
     }
-    const bool is_ring = location.place == Place::kChannels || location.place == Place::kSum;
+    const bool is_ring = location.place == Place::kChannels ||
+                         (location.place == Place::kSum && !program.has_planes);
     return {memory + location.offset, is_ring ? kPhase : kFixed};
   };
   const List& code = is_short ? program.short_code : program.code;
@@ -193,6 +212,12 @@ void interpret(const Program& program, const Worker& worker, const BoundInstruct
         save(second());
         for (Index i = 0; i < length; ++i) first[i] += second()[i];
         break;
+      case Operation::kAccumulatePlanes:
+        save(second());
+        add_to_planes(program, second(), cursors[kElement], length, first);
+        JAXDNN_UNROLL
+        for (int i = 0; i < kStripVectors; ++i) strip[i] = load(second() + i * kLanes);
+        break;
       case Operation::kAdd:
         each([](Vector s, Vector a) { return s + a; });
         break;
@@ -270,18 +295,6 @@ JAXDNN_INLINE void for_each_sum(const Program& program, Body body) {
   }
 }
 
-JAXDNN_INLINE void add_floats(float* to, const float* from, Index count) {
-  const Index whole = count / kLanes * kLanes;
-  for (Index i = 0; i < whole; i += kLanes) store(to + i, load(to + i) + load(from + i));
-  for (Index i = whole; i < count; ++i) to[i] += from[i];
-}
-
-// Leaves the sum of the rows in the first. Pairwise, for accuracy.
-void add_rows(float* rows, Index count, Index length) {
-  for (; count > 1; count -= count / 2)
-    add_floats(rows, rows + (count - count / 2) * length, count / 2 * length);
-}
-
 // A sum has two results: itself, and after that a row for each task.
 JAXDNN_INLINE float* partial_sums(const Worker& worker, const Location& sum) {
   return static_cast<float*>(worker.results[sum.buffer + 1]);
@@ -307,8 +320,12 @@ void map_task(const Plan& plan, Worker& worker, Index task) {
 
   for_each_sum(program, [&](const Location& sum) {
     float* ring = memory + sum.offset;
-    add_floats(ring, ring + program.period, kStrip);
-    add_rows(ring, program.period / program.channels, program.channels);
+    if (program.has_planes) {
+      for (Index i = 0; i < program.channels; ++i) ring[i] = sum_lanes(load(ring + i * kLanes))[0];
+    } else {
+      add_floats(ring, ring + program.period, kStrip);
+      add_rows(ring, program.period / program.channels, program.channels);
+    }
     convert(ring, partial_sums(worker, sum) + task * program.channels, program.channels);
   });
 }

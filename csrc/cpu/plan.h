@@ -30,6 +30,8 @@ enum class Step : Index {
   kAddChosen,   // (dy, choices) -> dx
   kMaxWindows,  // (x) -> y, choices, either of which may be empty
   kMinWindows,
+  kPlanesGather,  // (source, w) -> target
+  kPlanesWgrad,   // (x, dy) -> dw, flags, partial sums
 };
 
 // Kernels see a pixel's channels as blocks of units. A block is a group unless stated.
@@ -38,6 +40,7 @@ enum class Unit : Index {
   kChannels,  // a vector of neighbouring channels
   kGroups,    // a vector of the same channel in neighbouring groups, which form the block
   kSplat,     // one channel, repeated over a vector when read and summed over it when written
+  kPixels,    // one channel of neighbouring pixels
 };
 
 // An activation. wgrad's source is x and its target is dy.
@@ -95,9 +98,9 @@ struct Blocking {
 // Of a pointwise program. jaxdnn/engines/cpu/assembler.py explains them.
 // clang-format off
 enum class Operation : Index {
-  kEnd, kFetch, kRead, kWrite, kLoad, kSave, kAccumulate, kAccumulateShort, kAdd, kSub,
-  kSubFrom, kMul, kDiv, kMax, kMin, kNeg, kAbs, kNot, kEq, kNe, kGt, kGe, kLt, kLe, kFma,
-  kAddProduct, kSelect,
+  kEnd, kFetch, kRead, kWrite, kLoad, kSave, kAccumulate, kAccumulateShort, kAccumulatePlanes,
+  kAdd, kSub, kSubFrom, kMul, kDiv, kMax, kMin, kNeg, kAbs, kNot, kEq, kNe, kGt, kGe, kLt, kLe,
+  kFma, kAddProduct, kSelect,
   kSign, kIsFinite, kRoundBfloat16, kRoundFloat16, kSqrt, kRsqrt, kExp, kExpm1, kLogistic,
   kTanh, kLog, kLog1p, kErf, kErfc, kExp2, kCbrt, kFloor, kCeil, kSin, kCos, kTan, kAsin, kAcos,
   kAtan, kSinh, kCosh, kAsinh, kAcosh, kAtanh, kRoundAway, kRoundEven, kRem, kPow, kAtan2,
@@ -117,8 +120,10 @@ enum class Place : Index {
 };
 
 struct Program {
-  Index elements, pixels, channels;  // of the tensor, of one sample and of one pixel
-  Index period;                      // elements after which a ring starts again
+  // With planes, the last axis has the pixels and the one before it the channels.
+  Index elements, middle, last;  // the tensor's size, and those of its last two axes in memory
+  Index channels, has_planes;
+  Index period;  // elements after which a ring starts again
   Index task_elements;
   List locations, code;
   List short_code;  // for the tensor's last strip, if that is not whole
@@ -126,7 +131,8 @@ struct Program {
 
 // Byte offsets in a worker's scratch memory, and its size.
 struct Scratch {
-  Index source, target, sums, taps, pixels, outputs, staged_outputs, weights, points, zeros, bytes;
+  Index source, target, sums, taps, pixels, outputs, staged_outputs, weights, points, lines, zeros,
+      bytes;
 };
 
 struct Plan {

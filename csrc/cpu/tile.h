@@ -35,19 +35,36 @@ Tile tile_at(const Plan& plan, Index number) {
   return tile;
 }
 
+JAXDNN_INLINE Index count_samples(const Axis& axis, Index positions) {
+  return (positions - 1) * axis.position_step + axis.span;
+}
+
+JAXDNN_INLINE Index segment_pitch(const Axis& axis) {
+  return count_samples(axis, axis.tile) * axis.pitch;
+}
+
+// Where a segment starts in the source, and which of its samples are not padding.
+struct Samples {
+  Index start, begin, end;
+};
+
+JAXDNN_INLINE Samples samples_inside(const Axis& axis, Range positions, Index segment) {
+  const Index start = positions.first * axis.source_step + axis.segments.values[segment];
+  const Index end = min(count_samples(axis, positions.count),
+                        ceil_div(max(0, axis.source_size - start), axis.sample_step));
+  return {start, min(end, ceil_div(max(0, -start), axis.sample_step)), end};
+}
+
 // With `inside` false, an outer axis is in the padding. `pixel` counts along the outer axes.
 template <int kAxis = 0>
 void stage_box(const Plan& plan, const Tile& tile, const Slice& slice, const void* source,
                float* staged, Index pixel = 0, bool inside = true) {
   const Axis& axis = plan.axes[kAxis];
-  const Index samples = (tile.along[kAxis].count - 1) * axis.position_step + axis.span;
-  const Index segment_pitch = ((axis.tile - 1) * axis.position_step + axis.span) * axis.pitch;
-  const Index step = axis.sample_step;
-  for (Index segment = 0; segment < axis.segments.size; ++segment, staged += segment_pitch) {
-    const Index start = tile.along[kAxis].first * axis.source_step + axis.segments.values[segment];
+  const Index samples = count_samples(axis, tile.along[kAxis].count), step = axis.sample_step;
+  for (Index segment = 0; segment < axis.segments.size; ++segment, staged += segment_pitch(axis)) {
+    const auto [start, begin, end] =
+        inside ? samples_inside(axis, tile.along[kAxis], segment) : Samples{};
     const Index origin = pixel * axis.source_size + start;
-    const Index end = inside ? min(samples, ceil_div(max(0, axis.source_size - start), step)) : 0;
-    const Index begin = min(end, ceil_div(max(0, -start), step));
     if constexpr (kAxis < kLastAxis) {
       for (Index i = 0; i < samples; ++i) {
         stage_box<kAxis + 1>(plan, tile, slice, source, staged + i * axis.pitch, origin + i * step,

@@ -11,35 +11,36 @@ JAXDNN_INLINE void copy_strided(const T* from, Index from_step, T* to, Index to_
   _Pragma("GCC unroll 4") for (Index i = 0; i < count; ++i) to[i * to_step] = from[i * from_step];
 }
 
+template <class From, class To>
+JAXDNN_INLINE void convert_strided(const From* from, Index from_step, To* to, Index to_step,
+                                   Index count) {
+  if (from_step == 1 && to_step == 1) return convert(from, to, count);
+  Index i = 0;
+  for (; from_step == 2 && to_step == 1 && i + kLanes < count; i += kLanes) {
+    store(to + i, shuffle<Unzip<0>>(load(from + 2 * i), load(from + 2 * i + kLanes)));
+  }
+  if constexpr (std::is_same_v<From, To>) {
+    copy_strided(from + i * from_step, from_step, to + i * to_step, to_step, count - i);
+  } else {
+    for (; i < count; i += kLanes) {
+      const Index lanes = min(kLanes, count - i);
+      store_lanes(to + i * to_step, to_step, lanes,
+                  load_lanes(from + i * from_step, from_step, lanes));
+    }
+  }
+}
+
 // to[j * to_step + i] = from[i * from_step + j]. The last squares may overlap those before them.
 template <class From, class To>
 void transpose_matrix(const From* from, Index from_step, To* to, Index to_step, Index rows,
                       Index columns) {
   if (rows < kLanes || columns < kLanes) {
-    if constexpr (std::is_same_v<From, To>) {
-      if (columns > rows) {
-        for (Index i = 0; i < rows; ++i)
-          copy_strided(from + i * from_step, 1, to + i, to_step, columns);
-      } else {
-        for (Index j = 0; j < columns; ++j)
-          copy_strided(from + j, from_step, to + j * to_step, 1, rows);
-      }
-      return;
-    }
-    // Conversions take vectors. They run along the longer side, and their lanes move one by one.
-    const bool wide = columns > rows;
-    const Index lines = min(rows, columns), length = max(rows, columns);
-    for (Index at = 0; at < length; at += kLanes) {
-      const Index lanes = min(kLanes, length - at);
-      for (Index i = 0; i < lines; ++i) {
-        if (wide) {
-          store_lanes(to + at * to_step + i, to_step, lanes,
-                      load_lanes(from + i * from_step + at, 1, lanes));
-        } else {
-          store_lanes(to + i * to_step + at, 1, lanes,
-                      load_lanes(from + at * from_step + i, from_step, lanes));
-        }
-      }
+    if (columns > rows) {
+      for (Index i = 0; i < rows; ++i)
+        convert_strided(from + i * from_step, 1, to + i, to_step, columns);
+    } else {
+      for (Index j = 0; j < columns; ++j)
+        convert_strided(from + j, from_step, to + j * to_step, 1, rows);
     }
     return;
   }

@@ -92,9 +92,13 @@ JAXDNN_INLINE Words select(Ints mask, Words yes, Words no) {
 }
 
 JAXDNN_INLINE Words load_shorts(const void* from) {
+#if defined(__AVX2__) && !defined(__AVX512F__)  // for which GCC would widen each half apart
+  return (Words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from));
+#else
   Shorts shorts;
   __builtin_memcpy(&shorts, from, sizeof shorts);
   return __builtin_convertvector(shorts, Words);
+#endif
 }
 
 JAXDNN_INLINE void store_shorts(void* to, Words words) {
@@ -115,6 +119,21 @@ JAXDNN_INLINE void store(BFloat16* to, Vector value) {
   store_shorts(to, select(value != value, bits | 0x400000, nearest_even) >> 16);
 }
 
+#if defined(__AVX512F__)
+JAXDNN_INLINE Vector load(const Float16* from) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)from));
+}
+JAXDNN_INLINE void store(Float16* to, Vector value) {
+  _mm256_storeu_si256((__m256i*)to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+#elif defined(__F16C__)
+JAXDNN_INLINE Vector load(const Float16* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from));
+}
+JAXDNN_INLINE void store(Float16* to, Vector value) {
+  _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+#else
 // Neither float16 conversion passes through a float32 subnormal, which XLA's threads flush to zero.
 constexpr uint32_t kFloat16Rebias = (127 - 15) << 23;
 
@@ -137,6 +156,7 @@ JAXDNN_INLINE void store(Float16* to, Vector value) {
   const Words rounded = select((Vector)magnitude < 0x1p16f, finite, too_large);
   store_shorts(to, rounded | (bits ^ magnitude) >> 16);
 }
+#endif
 
 // GCC would convert bytes one by one for AVX2.
 JAXDNN_INLINE Vector load(const Byte* from) {
@@ -177,6 +197,13 @@ JAXDNN_INLINE void store_lanes(T* to, Index stride, Index count, Vector value) {
   for (int i = 0; i < kLanes; ++i) {
     if (i < count) to[i * stride] = lanes[i];
   }
+}
+
+// Zeros take the place of the others.
+JAXDNN_INLINE Vector first_lanes(Vector value, Index count) {
+  if (count >= kLanes) return value;
+  constexpr float kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kNumbers) < float(count) ? value : Vector{};
 }
 
 template <class To, class From>

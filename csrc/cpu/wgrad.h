@@ -4,6 +4,7 @@
 #pragma once
 
 #include "csrc/cpu/multiply.h"
+#include "csrc/cpu/sums.h"
 #include "csrc/cpu/weights.h"
 
 namespace jaxdnn::cpu {

@@ -5,6 +5,9 @@ from typing import Any
 
 from jaxdnn.engines.cpu.depthwise import CpuDepthwise
 from jaxdnn.engines.cpu.direct import CpuDirect
+from jaxdnn.engines.cpu.map import CpuMap
+from jaxdnn.engines.cpu.planes import CpuPlanes
+from jaxdnn.engines.cpu.pool import CpuPool
 from jaxdnn.engines.cpu.winograd import CpuWinograd
 from jaxdnn.engines.gpu.depthwise import PortableDepthwise
 from jaxdnn.engines.gpu.direct import PortableDirect
@@ -27,6 +30,9 @@ _ALL: tuple[Solver[Any], ...] = (
     CpuDirect(),
     CpuDepthwise(),
     CpuWinograd(),
+    CpuPlanes(),
+    CpuMap(),
+    CpuPool(),
     WgmmaSolver(),
     PortableDepthwise(),
     PortableHalo(),

@@ -31,6 +31,8 @@ class Step(enum.IntEnum):
     ADD_CHOSEN = 12
     MAX_WINDOWS = 13
     MIN_WINDOWS = 14
+    PLANES_GATHER = 15
+    PLANES_WGRAD = 16
 
 
 class Unit(enum.IntEnum):
@@ -38,6 +40,7 @@ class Unit(enum.IntEnum):
     CHANNELS = 1
     GROUPS = 2
     SPLAT = 3
+    PIXELS = 4
 
 
 class Side(NamedTuple):
@@ -95,8 +98,8 @@ class Blocking(NamedTuple):
 
 
 OPERATIONS = """
-    end fetch read write load save accumulate accumulate_short add sub sub_from mul div max min
-    neg abs not eq ne gt ge lt le fma add_product select
+    end fetch read write load save accumulate accumulate_short accumulate_planes add sub
+    sub_from mul div max min neg abs not eq ne gt ge lt le fma add_product select
     sign is_finite round_bfloat16 round_float16 sqrt rsqrt exp expm1 logistic tanh log log1p erf
     erfc exp2 cbrt floor ceil sin cos tan asin acos atan sinh cosh asinh acosh atanh round_away
     round_even rem pow atan2
@@ -134,8 +137,10 @@ class Code(NamedTuple):
     """plan.h's `Program`."""
 
     elements: int
-    pixels: int
+    middle: int
+    last: int
     channels: int
+    has_planes: bool
     period: int
     task_elements: int
     locations: list[Location]
@@ -155,6 +160,7 @@ class Scratch(NamedTuple):
     staged_outputs: int = 0
     weights: int = 0
     points: int = 0
+    lines: int = 0
     zeros: int = 0
 
 
@@ -193,7 +199,6 @@ class CpuCall(NamedTuple):
     results: tuple[Buffer, ...]
     workers: int  # at most: the pool may have fewer threads
     scratch: Scratch = Scratch()
-    code: Code = Code(0, 0, 0, 0, 0, [], [], [])
-    # It is skipped unless its last operand has a flag set. The operand before that is then the
-    # result, and is otherwise overwritten with it.
-    is_conditional: bool = False
+    code: Code = Code(0, 0, 0, 0, False, 0, 0, [], [], [])
+    is_conditional: bool = False  # skipped unless its last operand has a flag set
+    overwrites: bool = False  # its result takes the place of its last operand but one

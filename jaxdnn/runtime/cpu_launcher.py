@@ -70,7 +70,7 @@ def launch(call: CpuCall, *operands: jax.Array) -> Sequence[jax.Array]:
         [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results],
         input_layouts=[each.order for each in call.operands],
         output_layouts=[each.order for each in results],
-        input_output_aliases={len(operands) - 2: 0} if call.is_conditional else None,
+        input_output_aliases={len(operands) - 2: 0} if call.overwrites else None,
     )(
         *operands,
         instruction_set=call.instruction_set.name,

@@ -44,8 +44,8 @@ class Assembly(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def assemble(program: Program) -> Assembly:
-    whole, short = _Assembler(program, is_short=False), _Assembler(program, is_short=True)
+def assemble(program: Program, has_planes: bool) -> Assembly:
+    whole, short = (_Assembler(program, has_planes, each) for each in (False, True))
     # They differ only in how many temporaries they end with.
     locations = max(whole.locations, short.locations, key=len)
     return Assembly(tuple(locations), whole.code, short.code)
@@ -54,10 +54,10 @@ def assemble(program: Program) -> Assembly:
 class _Assembler:
     """Values are saved only when the strip is needed for another, and they for later."""
 
-    def __init__(self, program: Program, is_short: bool) -> None:
+    def __init__(self, program: Program, has_planes: bool, is_short: bool) -> None:
         self.locations = [Location(Place.TEMPORARY)]
         self.code: list[Instruction] = []
-        self._is_short = is_short
+        self._has_planes, self._is_short = has_planes, is_short
         self._homes: dict[int, int] = {}  # of the values that are in memory
         self._free: list[int] = []
         self._held: int | None = None  # in the strip
@@ -94,7 +94,10 @@ class _Assembler:
             return self._add(Location(Place.CONSTANT, FLOAT32, int(bits)))
         number = int(op.param or 0)
         dtype, varies = program.inputs[number]
-        return self._add(Location(_INPUT_PLACES.get(varies, Place.BROADCAST), dtype, number))
+        place = _INPUT_PLACES.get(varies, Place.BROADCAST)
+        if place is Place.CHANNELS and self._has_planes:
+            place = Place.BROADCAST
+        return self._add(Location(place, dtype, number))
 
     def _is_direct(self, location: int) -> bool:
         """Whether instructions reach into the tensor itself."""
@@ -114,7 +117,8 @@ class _Assembler:
 
     def _store(self, location: int) -> None:
         if self.locations[location].place is Place.SUM:
-            self._emit("accumulate_short" if self._is_short else "accumulate", location)
+            suffix = "_planes" if self._has_planes else "_short" * self._is_short
+            self._emit("accumulate" + suffix, location)
         else:
             self._emit("save" if self._is_direct(location) else "write", location)
 

@@ -19,6 +19,7 @@ from jaxdnn.runtime import cpu_launcher
 from jaxdnn.runtime.cpu_call import FLOAT32, Buffer, CpuCall, Layout, Scratch, Step
 
 TRANSPOSE_CYCLES = 0.3  # for a byte
+FLAG = np.dtype(bool)
 
 
 def common_refusal(problem: ConvProblem, device: Device) -> str | None:
@@ -31,10 +32,8 @@ def common_refusal(problem: ConvProblem, device: Device) -> str | None:
     return dtype_refusal(problem.dtype, problem.out_dtype)
 
 
-def _through(array: jax.Array, *calls: CpuCall | None) -> jax.Array:
-    for call in filter(None, calls):
-        [array] = cpu_launcher.launch(call, array)
-    return array
+def _through(array: jax.Array, call: CpuCall | None) -> jax.Array:
+    return cpu_launcher.launch(call, array)[0] if call else array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,14 +44,15 @@ class ConvPlan(CpuPlan[ConvProblem]):
 
     @property
     def seconds(self) -> float:
-        return (self.cycles + self._moved_bytes * TRANSPOSE_CYCLES) * CYCLE_SECONDS
+        return (self.cycles + self.moved_bytes * TRANSPOSE_CYCLES) * CYCLE_SECONDS
 
     @property
     def workspace_bytes(self) -> int:
-        return super().workspace_bytes + self._moved_bytes
+        own = super().workspace_bytes + self.moved_bytes
+        return max(own, self.repeat.workspace_bytes) if self.repeat else own
 
     @property
-    def _moved_bytes(self) -> int:
+    def moved_bytes(self) -> int:
         return sum(call.results[0].nbytes for call in self._transpositions if call)
 
     @property
@@ -123,14 +123,41 @@ class ConvPlan(CpuPlan[ConvProblem]):
         total = self._call(Step.SUM_SPLITS, layout, (sums,), dw, workers_for(sums.shape[0] / 2))
         return main._replace(results=(sums,), scratch=scratch), total
 
+    @property
+    def repeat(self) -> "ConvPlan | None":
+        """What runs again if this plan's kernel flags a result as not finite."""
+        return None
+
+    def _launch(
+        self, source: jax.Array, other: jax.Array, flagged: Sequence[jax.Array] = ()
+    ) -> Sequence[jax.Array]:
+        """The result and any flags. Given another plan's, it does nothing unless one is set."""
+        main = 0 if self.geometry.is_wgrad else len(self.calls) - 1
+        flags: Sequence[jax.Array] = []
+        for i, call in enumerate(self.calls):
+            operands = [source, other] if i == main else [other]
+            if flagged:
+                is_last = i == len(self.calls) - 1
+                kept = [call.results[0]] * is_last
+                operands += flagged[not is_last :]
+                buffers = (*call.operands, *kept, Buffer(flagged[1].shape, FLAG))
+                call = call._replace(operands=buffers, is_conditional=True, overwrites=is_last)
+            other, *more = cpu_launcher.launch(call, *operands)
+            flags = flags or more[:1]
+        return [other, *flags]
+
     def run(self, *operands: jax.Array) -> Sequence[jax.Array]:
         move_source, move_target = self._transpositions
         if self.geometry.is_wgrad:
             dy, x = operands
-            main, *rest = self.calls
-            [sums] = cpu_launcher.launch(main, _through(x, move_source), _through(dy, move_target))
-            return [_through(sums, *rest)]
-        source, w = operands
-        *packing, main = self.calls
-        [target] = cpu_launcher.launch(main, _through(source, move_source), _through(w, *packing))
-        return [_through(target, move_target)]
+            source, other, move_target = _through(x, move_source), _through(dy, move_target), None
+        else:
+            source, other = _through(operands[0], move_source), operands[1]
+        results = self._launch(source, other)
+        if self.repeat:
+            results = self.repeat._launch(source, other, results)
+        return [_through(results[0], move_target)]
+
+
+def with_flags(call: CpuCall, tasks: int) -> CpuCall:
+    return call._replace(results=(*call.results, Buffer((tasks,), FLAG)))

@@ -1,13 +1,16 @@
-"""Depthwise layers, read and written in place by csrc/cpu/depthwise.h."""
+"""Depthwise layers, by csrc/cpu/depthwise.h."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
 
+import jax
+import numpy as np
+
 from jaxdnn.engines.cpu.convolution import ConvPlan, common_refusal
 from jaxdnn.engines.cpu.geometry import Geometry, ceil_div
-from jaxdnn.engines.cpu.plan import TASK_CYCLES, workers_for
+from jaxdnn.engines.cpu.plan import TASK_CYCLES, workers_for, workspace_budget
 from jaxdnn.engines.cpu.tiling import (
     CACHE_BYTES,
     INDEX_BYTES,
@@ -15,14 +18,16 @@ from jaxdnn.engines.cpu.tiling import (
     TASKS_PER_WORKER,
     even_piece,
     splits_for_accuracy,
+    spread,
 )
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.solver import Solver
 from jaxdnn.problems.conv import ConvProblem
 from jaxdnn.runtime import cpu_launcher
-from jaxdnn.runtime.cpu_call import FLOAT32, Blocking, CpuCall, Layout, Scratch, Step
+from jaxdnn.runtime.cpu_call import FLOAT32, Blocking, Buffer, CpuCall, Layout, Scratch, Step
 
 STRIP = 8  # pixels
+MOST_LINES = 64
 MOST_TAPS = 4096  # which are added up in one running sum
 
 
@@ -38,7 +43,8 @@ class DepthwisePlan(ConvPlan):
     def cycles(self) -> float:
         geometry = self.geometry
         vectors = geometry.source.blocks * math.prod(geometry.positions)
-        return vectors * (0.6 * geometry.taps + 2 * geometry.phases)
+        conversions = 0 if self.problem.dtype == FLOAT32 else 1 + 2 * geometry.phases
+        return vectors * (0.6 * geometry.taps + 2 * geometry.phases + conversions)
 
     def _tile(self, tiles: int) -> tuple[int, ...]:
         """At least this many where possible, with the lines that a window spans in the cache."""
@@ -58,15 +64,31 @@ class DepthwisePlan(ConvPlan):
 
     def _layout(self, tile: tuple[int, ...], splits: int = 1) -> Layout:
         geometry = self.geometry
-        side = geometry.source.side_in_place(1)
+        groups = self.problem.conv.groups
+        last = geometry.axes[-1]
+        line = ((tile[-1] - 1) * last.gather.source_step + last.span) * groups
+        source, target = (
+            each.side(1, each.dtype == FLOAT32, spread(line), groups)
+            for each in (geometry.source, geometry.target)
+        )
         axes = tuple(axis.describe(n, 1, True) for axis, n in zip(geometry.axes, tile, strict=True))
         blocks = geometry.source.blocks
         blocking = Blocking(self.problem.conv.groups, blocks, blocks, splits=splits)
-        return Layout(side, side, geometry.weights, blocking, axes)
+        return Layout(source, target, geometry.weights, blocking, axes)
+
+    def _scratch(self, layout: Layout) -> Scratch:
+        source, target, _, blocking, (_, depth, height, width) = layout
+        slots = 0 if source.in_place else depth.span * height.span
+        line = 0 if target.in_place else width.tile * width.target_step * blocking.groups
+        return Scratch(
+            source=FLOAT32.itemsize * slots * source.block_pitch,
+            target=FLOAT32.itemsize * line,
+            taps=2 * INDEX_BYTES * self.geometry.taps,
+            lines=INDEX_BYTES * slots,
+        )
 
     def build(self) -> tuple[CpuCall, ...]:
         geometry = self.geometry
-        scratch = Scratch(taps=2 * INDEX_BYTES * geometry.taps)
         if geometry.is_wgrad:
             pixels = math.prod(geometry.positions)
             useful = min(SPLIT_TASKS, int(self.cycles / TASK_CYCLES), pixels // (8 * geometry.taps))
@@ -78,11 +100,19 @@ class DepthwisePlan(ConvPlan):
         tile = self._tile(wanted)
         tiles = math.prod(map(ceil_div, geometry.positions, tile))
         if not geometry.is_wgrad:
-            return self.gather_calls(Step.DEPTHWISE_GATHER, self._layout(tile), scratch, tiles)
+            layout = self._layout(tile)
+            return self.gather_calls(Step.DEPTHWISE_GATHER, layout, self._scratch(layout), tiles)
         splits = min(wanted, tiles)
         floats = geometry.weight_vectors * self.instruction_set.lanes
         layout = self._layout(tile, splits)
-        return self.wgrad_calls(Step.DEPTHWISE_WGRAD, layout, scratch, splits, floats)
+        return self.wgrad_calls(Step.DEPTHWISE_WGRAD, layout, self._scratch(layout), splits, floats)
+
+    def _w(self, dtype: np.dtype) -> Buffer:
+        return super()._w(dtype if self.geometry.is_wgrad else FLOAT32)
+
+    def run(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        first, second = operands
+        return super().run(first, second if self.geometry.is_wgrad else second.astype(FLOAT32))
 
 
 class CpuDepthwise(Solver[ConvProblem]):
@@ -95,9 +125,12 @@ class CpuDepthwise(Solver[ConvProblem]):
         conv = problem.conv
         if not conv.groups == conv.in_channels == conv.out_channels:
             return "takes one input and one output channel per group"
-        if not problem.dtype == problem.out_dtype == FLOAT32:
-            return "takes float32 only"
-        geometry = self.plans(problem, device)[0].geometry
+        [plan] = self.plans(problem, device)
+        geometry = plan.geometry
+        if 2 * plan.moved_bytes > workspace_budget(problem):
+            return "would need too large a copy with channels last"
+        if problem.dtype != FLOAT32 and geometry.axes[1].span * geometry.axes[2].span > MOST_LINES:
+            return f"converts at most {MOST_LINES} lines of a 16-bit window"
         if conv.groups < geometry.instruction_set.lanes:
             return f"needs {geometry.instruction_set.lanes} channels to fill a vector"
         last = geometry.axes[-1].gather

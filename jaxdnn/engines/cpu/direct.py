@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 
 from jaxdnn.engines.cpu.convolution import ConvPlan, common_refusal
-from jaxdnn.engines.cpu.geometry import LANES, Geometry
+from jaxdnn.engines.cpu.geometry import Geometry
 from jaxdnn.engines.cpu.plan import workers_for
 from jaxdnn.engines.cpu.tiling import choose_tiling
 from jaxdnn.engines.device import Device
@@ -21,7 +21,7 @@ class DirectPlan(ConvPlan):
 
     @functools.cached_property
     def geometry(self) -> Geometry:
-        return Geometry(self.problem, self.instruction_set, self.lanes, takes_planes=True)
+        return Geometry(self.problem, self.instruction_set, self.lanes, planes="if quick")
 
     @property
     def cycles(self) -> float:
@@ -37,6 +37,14 @@ class DirectPlan(ConvPlan):
             return self.gather_calls(Step.GATHER, *work)
         floats = geometry.weight_vectors * self.instruction_set.lanes
         return self.gather_calls(Step.GATHER, *work, (Step.PACK_WEIGHTS, floats))
+
+
+class Repeat(DirectPlan):
+    """Stands in for a plan that reads every array with planes as it lies."""
+
+    @functools.cached_property
+    def geometry(self) -> Geometry:
+        return Geometry(self.problem, self.instruction_set, self.lanes, planes="always")
 
 
 class CpuDirect(Solver[ConvProblem]):
@@ -56,5 +64,5 @@ class CpuDirect(Solver[ConvProblem]):
 
     def plans(self, problem: ConvProblem, device: Device) -> Sequence[DirectPlan]:
         isa = cpu_launcher.instruction_set().name
-        useful = [lanes for lanes in LANES if lanes != "groups" or problem.conv.groups > 1]
+        useful = ["target", *["groups"] * (problem.conv.groups > 1), "source"]
         return [DirectPlan(problem, device, isa, lanes) for lanes in useful]

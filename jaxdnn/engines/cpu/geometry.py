@@ -5,14 +5,15 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from jaxdnn.engines.cpu.layouts import plane_of
+from jaxdnn.engines.cpu.plan import WORKER_BYTES, workspace_budget
 from jaxdnn.problems.conv import ConvProblem, Role
 from jaxdnn.problems.gather import UNIT_AXIS, GatherAxis, gather_axes
-from jaxdnn.runtime.cpu_call import Axis, InstructionSet, Side, Unit, Weights
+from jaxdnn.runtime.cpu_call import FLOAT32, Axis, InstructionSet, Side, Unit, Weights
 
 SPATIAL_AXES = 3
 MAX_ROWS, MAX_PANEL = 9, 4  # of a register block, as in csrc/cpu/multiply.h
@@ -23,6 +24,7 @@ LANES = {
     "target": (Unit.SCALAR, Unit.CHANNELS),
     "groups": (Unit.GROUPS, Unit.GROUPS),
     "source": (Unit.CHANNELS, Unit.SPLAT),
+    "pixels": (Unit.PIXELS, Unit.PIXELS),
 }
 
 
@@ -59,9 +61,20 @@ class PixelAxis:
         """How many source elements a tile stages."""
         return min(self._reach(tile), tile * len(self.offsets))
 
-    def describe(self, tile: int, pitch: int, in_place: bool) -> Axis:
+    def describe(self, tile: int, pitch: int, in_place: bool, by_residue: bool = False) -> Axis:
+        """By residue, neighbouring positions read neighbouring samples whatever the stride."""
         gather = self.gather
-        if in_place or self.samples(tile) == self._reach(tile):
+        if by_residue:
+            first, step = self.offsets[0], gather.source_step
+            segments = sorted({first + (offset - first) % step for offset in self.offsets})
+            steps = (step, 1, (self.span - 1) // step + 1)
+            length = tile - 1 + steps[2]
+            places = {offset: divmod(offset - first, step) for offset in self.offsets}
+            sample = {
+                offset: segments.index(first + residue) * length + i
+                for offset, (i, residue) in places.items()
+            }
+        elif in_place or self.samples(tile) == self._reach(tile):
             segments, steps = self.offsets[:1], (1, gather.source_step, self.span)
             sample = {offset: offset - self.offsets[0] for offset in self.offsets}
         else:
@@ -137,7 +150,7 @@ class Channels(NamedTuple):
     def move_cycles(self) -> float:
         """To stage one unit, or to write it back."""
         if self.keeps_order:
-            return (4 if self.plane else 2) * self.unit_floats / self.lanes
+            return (8 if self.plane else 2) * self.unit_floats / self.lanes
         shuffled = self.width in (2, 4, 8) and self.groups % self.lanes == 0
         return 5 if shuffled or self.unit is Unit.SPLAT else 8 + self.lanes
 
@@ -150,7 +163,8 @@ class Geometry:
     instruction_set: InstructionSet
     lanes: str
     w_order: tuple[int, ...] | None = None
-    takes_planes: bool = False  # whether the kernel can stage from channels first
+    # When the kernel stages from channels first. If it does not, another step makes a copy.
+    planes: Literal["never", "if quick", "always"] = "never"
 
     @property
     def is_wgrad(self) -> bool:
@@ -187,10 +201,19 @@ class Geometry:
         channels = Channels(dtype, unit, conv.groups, width, self.instruction_set.lanes)
         # Planes are moved in squares, which need long lines of neighbouring pixels.
         tensor = conv.x if is_x else conv.y
-        is_strided = is_x and max(conv.stride, default=1) > 1
-        if self.takes_planes and channels.keeps_order and not is_strided:
+        is_quick = channels.keeps_order and not (is_x and max(conv.stride, default=1) > 1)
+        is_better = self.planes == "if quick" and (is_quick or not self._has_room_for_copies)
+        if self.planes == "always" or is_better:
             return channels._replace(plane=plane_of(tensor))
         return channels
+
+    @property
+    def _has_room_for_copies(self) -> bool:
+        """Of the arrays that have planes, leaving some for the kernel."""
+        problem = self.problem
+        elements = sum(each.elements for each in (problem.conv.x, problem.conv.y) if plane_of(each))
+        itemsize = max(problem.dtype.itemsize, problem.out_dtype.itemsize)
+        return 2 * elements * itemsize <= workspace_budget(problem)
 
     @functools.cached_property
     def source(self) -> Channels:
@@ -200,10 +223,15 @@ class Geometry:
     def target(self) -> Channels:
         return self._channels(1, self.problem.dtype if self.is_wgrad else self.problem.out_dtype)
 
-    @property
+    @functools.cached_property
     def streams_weights(self) -> bool:
-        """Whether there are too few pixels to pay for packing all the weights beforehand."""
-        if self.is_wgrad or self.lanes != "target" or math.prod(self.positions) > STREAMED_PIXELS:
+        """Whether there are too few pixels, or too little room, to pack all the weights first."""
+        if self.is_wgrad or self.lanes != "target":
+            return False
+        has_room = self.weight_bytes <= max(
+            WORKER_BYTES, workspace_budget(self.problem) - WORKER_BYTES
+        )
+        if has_room and math.prod(self.positions) > STREAMED_PIXELS:
             return False
         return self.source.units >= 32 and self.taps <= 256  # each tap is at least one chunk
 
@@ -228,8 +256,8 @@ class Geometry:
     def weight_cycles(self) -> float:
         """To pack one vector of weights, or to write one of dw."""
         weights = self.weights
-        strides = (weights.target_stride, weights.group_stride, weights.source_stride)
-        between_lanes = dict(zip(LANES, strides, strict=True))[self.lanes]
+        strides = {"target": weights.target_stride, "groups": weights.group_stride}
+        between_lanes = strides.get(self.lanes, weights.source_stride)
         is_transposed = self.lanes == "target" and weights.source_stride == 1 and not self.is_wgrad
         cycles = 6 if between_lanes == 1 or is_transposed else 2 * self.instruction_set.lanes
         return cycles if self.streams_weights or self.is_wgrad else cycles + 6
@@ -237,6 +265,11 @@ class Geometry:
     @property
     def weight_vectors(self) -> int:
         return self.source.blocks * self.taps * self.source.units * self.target.units
+
+    @property
+    def weight_bytes(self) -> int:
+        """When packed."""
+        return self.weight_vectors * self.instruction_set.lanes * FLOAT32.itemsize
 
     def block_rows(self, panel: int) -> int:
         """The registers hold the sums, a row of the panel and one more value."""
@@ -263,7 +296,16 @@ class Geometry:
         source, target = self.source, self.target
         source_pixels = math.prod(axis.samples(axis.gather.positions) for axis in self.axes)
         per_position = self.taps * source.units * self.row_cycles(self.panel)
-        per_position += self.phases * target.units * target.move_cycles
+        is_scattered = target.plane and self.axes[-1].gather.target_step > 1
+        storing = target.move_cycles + 1.5 * target.unit_floats * bool(is_scattered)
+        per_position += self.phases * target.units * storing
         staging = source_pixels * source.units * source.move_cycles
         per_block = math.prod(self.positions) * per_position + staging
-        return source.blocks * per_block + self.weight_cycles * self.weight_vectors
+        # Each pixel has its entries in the tables, and a loop of its own if it is staged.
+        pixel_cycles = 3 + 3 * (target.needs_staging and not target.plane)
+        pixels = math.prod(self.positions) * self.phases
+        return (
+            source.blocks * per_block
+            + pixel_cycles * pixels
+            + self.weight_cycles * self.weight_vectors
+        )

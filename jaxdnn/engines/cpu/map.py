@@ -54,7 +54,7 @@ class MapPlan(CpuPlan[MapProblem]):
     @functools.cached_property
     def cycles(self) -> float:
         problem = self.problem
-        code = assemble(problem.program).code
+        code = assemble(problem.program, self.problem.is_planar).code
         vectors = problem.tensor.elements / self.instruction_set.lanes
         arithmetic = vectors * sum(_vector_cycles(each.operation) for each in code)
         return CALL_CYCLES + max(arithmetic, BYTE_CYCLES * problem.bytes_moved) + arithmetic / 2
@@ -63,16 +63,19 @@ class MapPlan(CpuPlan[MapProblem]):
     def _period(self) -> int:
         """Whole pixels, and where that is short whole vectors too, so that loads are aligned."""
         channels = self.problem.tensor.channels
+        if self.problem.is_planar:
+            return max(self._strip, channels * self.instruction_set.lanes)
         aligned = math.lcm(channels, self.instruction_set.lanes)
         unit = aligned if aligned <= LONGEST_ALIGNED_PERIOD else channels
         return ceil_div(self._strip, unit) * unit
 
     def _strides(self, varies: Varies) -> tuple[int, int, int]:
         tensor = self.problem.tensor
+        middle, last = (Varies.PIXEL, Varies.CHANNEL)[:: -1 if self.problem.is_planar else 1]
         return (
             (varies & ~Varies.SAMPLE).elements(tensor) * (Varies.SAMPLE in varies),
-            (varies & Varies.CHANNEL).elements(tensor) * (Varies.PIXEL in varies),
-            int(Varies.CHANNEL in varies),
+            (varies & last).elements(tensor) * (middle in varies),
+            int(last in varies),
         )
 
     def _placed(self, locations: Sequence[Location]) -> tuple[list[Location], int]:
@@ -95,12 +98,13 @@ class MapPlan(CpuPlan[MapProblem]):
             wanted = min(max(wanted, FEWEST_TURNS * period), MOST_TURNS * period)
         task = ceil_div(wanted, self._strip) * self._strip
         tasks = ceil_div(tensor.elements, task)
-        assembly = assemble(program)
+        assembly = assemble(program, self.problem.is_planar)
         locations, floats = self._placed(assembly.locations)
-        sizes = (tensor.elements, math.prod(tensor.size), tensor.channels, period, task)
+        axes = (math.prod(tensor.size), tensor.channels)[:: -1 if self.problem.is_planar else 1]
+        sizes = (tensor.elements, *axes, tensor.channels, self.problem.is_planar, period, task)
         instructions = max(len(assembly.code), len(assembly.short_code))
 
-        order = tensor.channels_last
+        order = tensor.channels_first if self.problem.is_planar else tensor.channels_last
         operands = [Buffer(varies.shape(tensor), dtype, order) for dtype, varies in program.inputs]
         outputs = [Buffer(tensor.shape, output.dtype, order) for output in program.outputs]
         sums = [Buffer((count * tensor.channels,), FLOAT32) for count in (1, tasks)]

@@ -3,8 +3,11 @@
 import abc
 import dataclasses
 import functools
+import math
+from collections.abc import Sequence
 
 from jaxdnn.engines.solver import P, Plan
+from jaxdnn.problems.conv import ConvProblem
 from jaxdnn.runtime import cpu_launcher
 from jaxdnn.runtime.cpu_call import CpuCall, InstructionSet
 
@@ -12,10 +15,22 @@ CYCLE_SECONDS = 1 / 3e9
 BYTE_CYCLES = 0.15  # to or from memory
 CALL_CYCLES = 3_000
 TASK_CYCLES = 100_000  # less is not worth waking a thread for
+WORKER_BYTES = 2 << 20  # of workspace, which each may have however small the operands are
 
 
 def workers_for(cycles: float) -> int:
     return max(1, min(cpu_launcher.usable_cores(), int(cycles / TASK_CYCLES)))
+
+
+def workspace_budget(problem: ConvProblem, workers: int = 1) -> int:
+    """What depends on the number of workers must leave the bits as they are."""
+    elements = sum(map(math.prod, problem.conv.shapes(problem.role)[:2]))
+    return max(elements * problem.dtype.itemsize, workers * WORKER_BYTES)
+
+
+def workspace_of(calls: Sequence[CpuCall]) -> int:
+    between = sum(result.nbytes for call in calls[:-1] for result in call.results)
+    return between + sum(map(cpu_launcher.scratch_bytes, calls))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,5 +61,4 @@ class CpuPlan(Plan[P]):
 
     @property
     def workspace_bytes(self) -> int:
-        between = sum(result.nbytes for call in self.calls[:-1] for result in call.results)
-        return between + sum(map(cpu_launcher.scratch_bytes, self.calls))
+        return workspace_of(self.calls)

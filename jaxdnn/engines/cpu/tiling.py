@@ -9,17 +9,18 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from jaxdnn.engines.cpu.geometry import Channels, Geometry, ceil_div
-from jaxdnn.engines.cpu.plan import TASK_CYCLES
+from jaxdnn.engines.cpu.plan import TASK_CYCLES, WORKER_BYTES, workspace_budget
 from jaxdnn.runtime.cpu_call import Blocking, Layout, Scratch, Side
 
 FLOAT_BYTES, INDEX_BYTES, LINE_FLOATS = 4, 8, 16
 CACHE_BYTES = 256 * 1024  # a task's share of a second-level cache
-LARGEST_BYTES = 4 * 1024 * 1024
+LARGEST_BYTES = WORKER_BYTES
 PANEL_BYTES = 16 * 1024  # a chunk's share of a first-level cache
 TASKS_PER_WORKER = 8
 SPLIT_TASKS = 32  # what wgrad aims for, on any machine
 SPLIT_PIXELS = 1024  # fewer would not pay for their partial sums
 UNPACKED_PIXELS = 16  # up to which w is read where it lies
+STREAMED_TILE = 256  # pixels, below which a task would spend too long packing its weights
 LONGEST_SUM = 2048  # of chunks
 
 
@@ -51,6 +52,7 @@ def splits_for_speed(geometry: Geometry, parts: int) -> int:
         ceil_div(SPLIT_TASKS, parts),
         int(geometry.cycles / parts / TASK_CYCLES),
         math.prod(geometry.positions) // SPLIT_PIXELS,
+        workspace_budget(geometry.problem) // max(1, 2 * geometry.weight_bytes),
     )
     return 2 ** int(math.log2(max(1, wanted)))
 
@@ -101,14 +103,24 @@ class Tiling:
     def _floats(self, channels: Channels, units: int) -> int:
         return self.blocks * units * channels.unit_floats
 
+    @property
+    def _source_floats(self) -> int:
+        return math.prod(self.samples) * self._floats(self.geometry.source, self.sources)
+
+    @property
+    def _stays_whole(self) -> bool:
+        """With streamed weights, each smaller tile would pack them again."""
+        is_small = self.pixels <= STREAMED_TILE and FLOAT_BYTES * self._source_floats < WORKER_BYTES
+        return self.geometry.streams_weights and is_small
+
     @functools.cached_property
     def footprint(self) -> int:
         """The bytes that a task comes back to."""
         geometry = self.geometry
+        floats = 0 if self._stays_whole else self._source_floats
         if geometry.streams_weights:
-            floats = (self.pixels + self.chunk) * self.targets * geometry.target.unit_floats
+            floats += (self.pixels + self.chunk) * self.targets * geometry.target.unit_floats
             return FLOAT_BYTES * floats
-        floats = math.prod(self.samples) * self._floats(geometry.source, self.sources)
         if geometry.is_wgrad:
             floats += self.pixels * self._floats(geometry.target, self.targets) + self.part_floats
         return FLOAT_BYTES * floats + 2 * INDEX_BYTES * self.pixels
@@ -139,7 +151,7 @@ class Tiling:
         return ceil_div(size, multiple) * multiple
 
     def smaller_tiles(self) -> Iterator["Tiling"]:
-        if self.geometry.streams_weights:
+        if self._stays_whole:
             return
         for i, (total, size) in enumerate(zip(self.geometry.positions, self.tile, strict=True)):
             if size > 1:

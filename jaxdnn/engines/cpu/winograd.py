@@ -3,15 +3,12 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-import jax
-import jax.numpy as jnp
-
-from jaxdnn.engines.cpu.convolution import ConvPlan, common_refusal
-from jaxdnn.engines.cpu.direct import DirectPlan
+from jaxdnn.engines.cpu.convolution import ConvPlan, common_refusal, with_flags
+from jaxdnn.engines.cpu.direct import Repeat
 from jaxdnn.engines.cpu.geometry import Channels, Geometry, ceil_div
-from jaxdnn.engines.cpu.plan import workers_for
+from jaxdnn.engines.cpu.plan import workers_for, workspace_budget, workspace_of
 from jaxdnn.engines.cpu.tiling import (
     FLOAT_BYTES,
     INDEX_BYTES,
@@ -30,8 +27,10 @@ from jaxdnn.runtime.cpu_call import Blocking, CpuCall, Layout, Scratch, Side, St
 
 POINTS, WINDOW = 16, 9
 BAND = 48  # patches in a task of fprop or dgrad
-WGRAD_BAND = 96
-WGRAD_CHANNELS = 128  # of each side, in a task
+STREAMED_CHANNELS = 128  # of the target, in a task
+# A task of wgrad's patches at a time and channels of each side, and the same for small operands.
+WGRAD_TASKS = (96, 128), (64, 96)
+SMALL_OPERAND_BYTES = 6 << 20
 TRANSFORM_CYCLES = 50  # for one vector of a patch
 
 
@@ -44,7 +43,7 @@ def _matrix_pitch(floats: int) -> int:
 class WinogradPlan(ConvPlan):
     @functools.cached_property
     def geometry(self) -> Geometry:
-        return Geometry(self.problem, self.instruction_set, "target")
+        return Geometry(self.problem, self.instruction_set, "target", planes="always")
 
     @property
     def _patches(self) -> int:
@@ -61,6 +60,9 @@ class WinogradPlan(ConvPlan):
         transforms = terms / self.instruction_set.lanes + targets
         products = POINTS * (terms + 8) * geometry.row_cycles(geometry.panel)
         per_patch = 1.1 * products + TRANSFORM_CYCLES * transforms + 60 * self._depth
+        lanes = self.instruction_set.lanes
+        per_patch += 30 * terms / lanes * bool(geometry.source.plane)
+        per_patch += 15 * targets * bool(geometry.target.plane)
         return self._patches * per_patch + 12 * POINTS * terms * targets
 
     def _side(self, channels: Channels, units: int, floats: int, band: int) -> Side:
@@ -68,19 +70,20 @@ class WinogradPlan(ConvPlan):
         return channels.side(units, False, _matrix_pitch(band * pitch), pitch)
 
     def _work(
-        self, sources: int, targets: int, band: int, splits: int = 1
+        self, sources: int, targets: int, band: int, splits: int = 1, streamed: bool = False
     ) -> tuple[Layout, Scratch]:
         geometry, lanes = self.geometry, self.instruction_set.lanes
         terms = self._depth * sources
         source = self._side(geometry.source, sources, terms, band)
         target = self._side(geometry.target, targets, targets * lanes, band)
-        columns = targets if geometry.is_wgrad else geometry.target.units
+        columns = targets if geometry.is_wgrad or streamed else geometry.target.units
         matrix_pitch = _matrix_pitch(terms * columns * lanes)
-        weights = geometry.weights._replace(streamed=False, matrix_pitch=matrix_pitch)
+        weights = geometry.weights._replace(streamed=streamed, matrix_pitch=matrix_pitch)
         chunk = chunk_for(geometry, terms)
         rows = geometry.block_rows(geometry.panel)
         blocking = Blocking(1, 1, 1, rows, geometry.panel, band, chunk, splits)
         axes = tuple(axis.describe(1, 1, True) for axis in geometry.axes)
+        staged = 4 * min(2 * band + 2, geometry.positions[-1] + 3) * max(sources, targets * lanes)
         scratch = Scratch(
             source=FLOAT_BYTES * POINTS * source.block_pitch,
             target=FLOAT_BYTES * POINTS * target.block_pitch,
@@ -88,61 +91,72 @@ class WinogradPlan(ConvPlan):
             pixels=INDEX_BYTES * band,
             outputs=INDEX_BYTES * (terms if geometry.is_wgrad else band),
             points=FLOAT_BYTES * POINTS * matrix_pitch if geometry.is_wgrad else 0,
+            weights=FLOAT_BYTES * POINTS * matrix_pitch if streamed else 0,
+            lines=FLOAT_BYTES * staged if source.plane or target.plane else 0,
             zeros=FLOAT_BYTES * max(sources, targets * lanes),
         )
         return Layout(source, target, weights, blocking, axes), scratch
 
-    def _build_gather(self) -> tuple[CpuCall, ...]:
-        geometry, workers = self.geometry, workers_for(self.cycles)
-        band = even_piece(self._patches, BAND, geometry.block_rows(geometry.panel))
-        bands, units = ceil_div(self._patches, band), geometry.target.units
-        # Cutting the channels repeats the source's transform, so it is only done to share out work.
-        pieces = workers // math.gcd(workers, bands) if bands < 2 * workers else 1
-        targets = even_piece(units, ceil_div(units, pieces), geometry.panel)
-        layout, scratch = self._work(geometry.source.units, targets, band)
-        packing = (Step.WINOGRAD_PACK, POINTS * layout.weights.matrix_pitch)
-        tasks = bands * ceil_div(units, targets)
-        return self.gather_calls(Step.WINOGRAD_GATHER, layout, scratch, tasks, packing)
+    def _gather(self, targets: int, band: int, streamed: bool) -> tuple[CpuCall, ...]:
+        layout, scratch = self._work(self.geometry.source.units, targets, band, streamed=streamed)
+        tasks = ceil_div(self.geometry.target.units, targets)
+        packing = None
+        if not streamed:
+            tasks *= ceil_div(self._patches, band)
+            packing = (Step.WINOGRAD_PACK, POINTS * layout.weights.matrix_pitch)
+        *before, main = self.gather_calls(Step.WINOGRAD_GATHER, layout, scratch, tasks, packing)
+        return (*before, with_flags(main, tasks))
 
-    def _wgrad_channels(self, width: int, multiple: int) -> int:
+    def _gathers(self, workers: int) -> Iterator[tuple[CpuCall, ...]]:
+        """From the quickest to the smallest. All give the same bits."""
+        geometry = self.geometry
+        rows, units = geometry.block_rows(geometry.panel), geometry.target.units
+        band = even_piece(self._patches, BAND, rows)
+        bands = ceil_div(self._patches, band)
+        # Cutting the channels repeats the source's transform, so it is only done where it must be.
+        pieces = workers // math.gcd(workers, bands) if bands < 2 * workers else 1
+        yield self._gather(even_piece(units, ceil_div(units, pieces), geometry.panel), band, False)
+        pieces = workers * ceil_div(geometry.target.width, workers * STREAMED_CHANNELS)
+        for halvings in range(units.bit_length()):
+            targets = even_piece(units, ceil_div(units, pieces << halvings), geometry.panel)
+            for most in (BAND, BAND // 2):
+                yield self._gather(targets, even_piece(self._patches, most, rows), True)
+
+    def _build_gather(self) -> tuple[CpuCall, ...]:
+        workers = workers_for(self.cycles)
+        for calls in self._gathers(workers):
+            if workspace_of(calls) <= workspace_budget(self.problem, workers):
+                break
+        return calls
+
+    def _wgrad_channels(self, width: int, most: int, multiple: int) -> int:
         """A part's share, which leaves the last part a whole vector too."""
-        piece = even_piece(width, WGRAD_CHANNELS, multiple)
+        piece = even_piece(width, most, multiple)
         while 0 < width % piece < self.instruction_set.lanes:
             piece = min(width, piece + multiple)
         return piece
 
     def _build_wgrad(self) -> tuple[CpuCall, ...]:
         geometry, lanes = self.geometry, self.instruction_set.lanes
-        sources = self._wgrad_channels(geometry.source.width, lanes)
-        targets = self._wgrad_channels(geometry.target.width, lanes * geometry.panel)
+        longest, most = WGRAD_TASKS[workspace_budget(self.problem) < SMALL_OPERAND_BYTES]
+        sources = self._wgrad_channels(geometry.source.width, most, lanes)
+        targets = self._wgrad_channels(geometry.target.width, most, lanes * geometry.panel)
         parts = ceil_div(geometry.source.width, sources) * ceil_div(geometry.target.width, targets)
         targets = ceil_div(targets, lanes)
-        needed = splits_for_accuracy(ceil_div(self._patches, WGRAD_BAND))
+        needed = splits_for_accuracy(ceil_div(self._patches, longest))
         splits = min(self._patches, max(needed, splits_for_speed(geometry, parts)))
-        band = even_piece(ceil_div(self._patches, splits), WGRAD_BAND)
+        band = even_piece(ceil_div(self._patches, splits), longest)
         layout, scratch = self._work(sources, targets, band, splits)
         floats = geometry.taps * sources * targets * lanes
-        return self.wgrad_calls(Step.WINOGRAD_WGRAD, layout, scratch, parts * splits, floats)
+        main, *rest = self.wgrad_calls(Step.WINOGRAD_WGRAD, layout, scratch, parts * splits, floats)
+        return (with_flags(main, parts * splits), *rest)
 
     def build(self) -> tuple[CpuCall, ...]:
         return self._build_wgrad() if self.geometry.is_wgrad else self._build_gather()
 
     @functools.cached_property
-    def _direct(self) -> DirectPlan:
-        return DirectPlan(self.problem, self.device, self.isa, "target")
-
-    @property
-    def workspace_bytes(self) -> int:
-        repeat = self._direct.workspace_bytes if self.geometry.is_wgrad else 0
-        return max(super().workspace_bytes, repeat)
-
-    def run(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        [result] = super().run(*operands)
-        if not self.geometry.is_wgrad:
-            return [result]
-        # The transforms carry a NaN in x to taps that never read it.
-        is_finite = jnp.isfinite(result).all()
-        return jax.lax.cond(is_finite, lambda: [result], lambda: self._direct.run(*operands))
+    def repeat(self) -> Repeat:
+        return Repeat(self.problem, self.device, self.isa, "target")
 
 
 class CpuWinograd(Solver[ConvProblem]):
