@@ -2,7 +2,12 @@
 
 import functools
 import math
+import os
+import pathlib
 import re
+import socket
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +18,9 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxdnn
 from jaxdnn.engines.partitioning import Splitter
-from tests.fusion_support import NHWC, assert_close
+from jaxdnn.problems.batch_split import batch_split
+from jaxdnn.problems.conv import ConvProblem
+from tests.fusion_support import NHWC, assert_close, interpreted_plans
 
 BATCH = 8
 _random = np.random.default_rng(0)
@@ -231,3 +238,59 @@ def test_shard_map_over_some_axes_gives_the_same_result(axis_type):
         args = placed(mesh, X, ("data", "model")), placed(mesh, W), placed(mesh, B)
         assert_close(compiled(mapped, *args)(*args), expected, 1e-4)
         assert "leaves out some" in str(jaxdnn.explain(mapped, *args, arch="cpu"))
+
+
+@both_axis_types
+def test_kernels_planned_for_a_gpu_keep_their_prologues_and_epilogues(axis_type):
+    expected, mesh = expected_step(), mesh_of(axis_type)
+    with interpreted_plans() as lowered, jax.set_mesh(mesh):
+        args = placed(mesh, PARAMS), placed(mesh, X, "data")
+        program = compiled(STEPS["deterministic"], *args)
+        assert_close(program(*args), expected, 1e-4)
+    assert "all-gather" not in program.as_text()
+    assert {batch_split(problem).extent for problem in lowered} == {BATCH // 4}
+    convolutions = [problem for problem in lowered if isinstance(problem, ConvProblem)]
+    assert any(problem.epilogue and problem.epilogue.sums for problem in convolutions)
+    assert any(any(problem.prologues) for problem in convolutions)
+
+
+def test_example_in_the_docs():
+    page = (pathlib.Path(__file__).parents[1] / "docs/devices.md").read_text()
+    pytest.importorskip("flatbuffers")
+    names = {}
+    with jax.default_device(None):
+        exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert names["dw"].shape == (3, 3, 3, 16)
+
+
+def test_two_processes():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    script = "import sys, tests.test_many_devices as t; t.one_of_two_processes(*sys.argv[1:])"
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", script, address, str(rank)],
+            cwd=pathlib.Path(__file__).parents[1],
+            env={**environment, **settings},
+        )
+        for rank in range(2)
+    ]
+    try:
+        assert [process.wait(120) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def one_of_two_processes(address, rank):
+    jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
+    step = jax.grad(lambda w, x: jnp.sin(our_block(x, w, B)[0]).sum())
+    sharding = NamedSharding(mesh_of(AxisType.Auto), P("data"))
+    x = jax.make_array_from_callback(X.shape, sharding, X.__getitem__)
+    assert len(x.addressable_shards) == 2
+    program = compiled(jaxdnn.fuse(step), W, x)
+    assert_shard_by_shard(program)
+    assert_close(program(W, x).addressable_data(0), compiled(step, W, X)(W, X), 1e-4)

@@ -62,7 +62,7 @@ def run(
         splitter = partitioning.Splitter(device, split_among, _take_anticipated())
         return splitter.run(problem, engine, operands)
     start_compiling(_take_anticipated(), device)
-    return plan.run(*operands)
+    return plan.run_named(*operands)
 
 
 def register_lowering(primitive: Primitive, implementation: Callable[..., Any]) -> None:

@@ -134,7 +134,7 @@ class Splitter:
         def on_shard(*shards: Any) -> tuple[Any, ...]:
             # The mesh that is set during compilation would put its constraints on the shards.
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-                pairs = zip(plan.run(*shards), result_axes, strict=True)
+                pairs = zip(plan.run_named(*shards), result_axes, strict=True)
                 return tuple(lax.psum(a, names) if names and n is None else a for a, n in pairs)
 
         def shardings(axes: Sequence[int | None]) -> tuple[NamedSharding, ...]:
@@ -166,7 +166,10 @@ def _mesh_along(sharding: Any, rank: int, axis: int, devices: Devices) -> tuple[
         indices = sharding.devices_indices_map((count,) * rank)
         return [indices[device][axis].start or 0 for device in devices]
 
-    wanted, sizes, steps, stride = starts(sharding), [], {}, 1
+    # Each mesh axis, from the fastest, is a run of evenly spaced starts.
+    wanted, stride = starts(sharding), 1
+    sizes: list[int] = []
+    steps: dict[str, int] = {}
     while stride < count:
         line = wanted[::stride]
         size = next((i for i, start in enumerate(line) if start != i * line[1]), len(line))

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +57,14 @@ class Plan(abc.ABC, Generic[P]):
     @abc.abstractmethod
     def run(self, *operands: jax.Array) -> Sequence[jax.Array]:
         """Traces the work. Lowering rules call this through `mlir.lower_fun`."""
+
+    def run_named(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        """So that profiles show the problem's label. GPU kernels have it in their own names."""
+        if self.device.is_gpu:
+            return self.run(*operands)
+        # XLA names an instruction after its scope, and drops whatever follows an "@".
+        with jax.named_scope(f"jaxdnn_{cast(Problem, self.problem).label}@"):
+            return self.run(*operands)
 
 
 class Solver(abc.ABC, Generic[P]):

@@ -15,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from jaxdnn.fusion import jaxprs
 from jaxdnn.fusion.bodies import fused_p
+from jaxdnn.fusion.convolutions import run_convolutions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,10 @@ def run_eagerly(*operands: Any, jaxpr: Jaxpr, engine: str | None) -> list[Any]:
 @functools.lru_cache(maxsize=256)
 def _jitted(computation: _Computation, engine: str | None) -> Any:
     def fused(*operands: Any) -> list[Any]:
+        # Having found a NaN, JAX calls this again with arrays to learn which operation made it.
+        is_debugging = jax.debug_nans.value or jax.debug_infs.value
+        if is_debugging and not any(isinstance(each, jax.core.Tracer) for each in operands):
+            return run_convolutions(computation.jaxpr, operands, engine)
         return fused_p.bind(*operands, jaxpr=computation.jaxpr, engine=engine)
 
     return jax.jit(fused)

@@ -55,7 +55,7 @@ def _run(
     if splitter:
         results: Sequence[Any] = splitter.run(kernel.problem, kernel.engine, operands)
     else:
-        results = chosen.run(*(_varying(operand, axes) for operand in operands))
+        results = chosen.run_named(*(_varying(operand, axes) for operand in operands))
     pairs = zip(kernel.results, results, strict=True)
     return [_in_own_order(node, array, plan.layout.places.get(node)) for node, array in pairs]
 

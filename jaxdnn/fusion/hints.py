@@ -31,7 +31,8 @@ def pivot(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """
     x = lax.stop_gradient(x)
     spec = jax.typeof(x).sharding.spec
-    if any(spec[axis] for axis in axes[1:]):  # explicit sharding allows no strided slice
+    # Neither explicit sharding nor a symbolic size allows a strided slice.
+    if any(spec[axis] for axis in axes[1:]) or any(map(jax.export.is_symbolic_dim, x.shape)):
         return x.astype(_wide(x.dtype)).mean(axes, keepdims=True)
     return pivot_p.bind(x, axes=axes)
 

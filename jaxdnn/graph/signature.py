@@ -106,7 +106,7 @@ class Signature:
 
     def check_types(self, arguments: Sequence[jax.Array]) -> None:
         """Scalars are converted. Other arrays are not, since that would hide a costly slip."""
-        for tensor, array in zip(self.inputs, arguments, strict=True):
+        for tensor, array in zip(self.inputs, map(jax.typeof, arguments), strict=True):
             is_number = tensor.get_is_pass_by_value() or (array.weak_type and array.size == 1)
             if array.dtype != tensor.dtype and not is_number:
                 raise self._error(tensor, f"takes {tensor.dtype}, got an array of {array.dtype}.")

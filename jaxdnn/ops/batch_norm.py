@@ -72,11 +72,12 @@ def _normalise(
     x: jax.Array, scale: Any, bias: Any, epsilon: Any, axis: int, axis_name: Hashable | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     others = tuple(other for other in range(x.ndim) if other != axis)
-    count = float(math.prod(x.shape[other] for other in others))
+    size = math.prod(x.shape[other] for other in others)
+    count = jnp.asarray(size) * 1.0 if jax.export.is_symbolic_dim(size) else float(size)
     x = as_activation(x, axis)
     scale, bias, epsilon = _per_channel(x, axis, scale, bias, epsilon)
     # One pass is accurate if the sums are taken around a value that is near the mean.
-    origin = pivot(x, others) if x.size else jnp.zeros_like(scale)
+    origin = jnp.zeros_like(scale) if 0 in x.shape else pivot(x, others)
     offsets = x.astype(scale.dtype) - origin
     shift = offsets.sum(others, keepdims=True) / count
     var = lax.square(offsets).sum(others, keepdims=True) / count - lax.square(shift)
