@@ -175,6 +175,14 @@ def test_statistics_go_in_a_convolutions_epilogue():
     assert len(first.epilogue.sums) == 2
 
 
+def test_variance_of_a_float16_convolution_far_from_zero():
+    x = (normal(0, (4, 16, 16, 8))[0] + 1000).astype(F16)
+    identity, ones = jnp.eye(8, dtype=F16)[None, None], jnp.ones(8)
+    with interpreted_plans(H100):
+        var = run(jaxdnn.fuse(lambda x: jaxdnn.batch_norm(conv(x, identity), ones, ones)[2]), x)
+    np.testing.assert_allclose(var, np.asarray(x, float).var((0, 1, 2)), rtol=1e-4)
+
+
 def test_float64_vectors_and_empty_batches():
     with jax.enable_x64():
         x = np.random.default_rng(0).standard_normal((5, 3))

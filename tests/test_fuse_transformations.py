@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import io_callback
+from jax.experimental import checkify, io_callback
 
 import jaxdnn
 from jaxdnn import fuse
@@ -224,6 +224,20 @@ def test_a_callback_result_is_not_needed_before_an_earlier_callback(lowered):
 
     assert_close(run(fuse(function), X), conv(X, W) + B)
     assert seen == ["first", "second"]
+
+
+@pytest.mark.parametrize("outside", [True, False])
+def test_checkify_finds_its_checks(outside, lowered):
+    def function(x):
+        y = layer(x, W, B)
+        checkify.check(jnp.isfinite(y).all(), "not finite")
+        return y
+
+    checked = checkify.checkify(fuse(function)) if outside else fuse(checkify.checkify(function))
+    checked = jax.jit(checked)
+    assert checked(X)[0].get() is None
+    assert "not finite" in checked(X * np.nan)[0].get()
+    assert lowered
 
 
 def test_mutable_references(lowered):

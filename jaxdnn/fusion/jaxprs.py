@@ -94,6 +94,12 @@ def has_only_arrays(jaxpr: Jaxpr) -> bool:
     )
 
 
+def awaits_checkify(jaxpr: Jaxpr) -> bool:
+    """Whether it has a `checkify.check`, which `checkify` could not find inside our primitive."""
+    checks = (eqn for eqn in all_equations(jaxpr) if eqn.primitive.name == "check")
+    return any(not eqn.params["debug"] for eqn in checks)
+
+
 def array_avals(jaxpr: Jaxpr) -> Iterator[ShapedArray]:
     results = (var for eqn in all_equations(jaxpr) for var in eqn.outvars)
     return (var.aval for var in (*jaxpr.invars, *results) if isinstance(var.aval, ShapedArray))

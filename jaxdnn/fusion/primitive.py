@@ -29,7 +29,7 @@ def apply_fused(jaxpr: Jaxpr, operands: Sequence[Any], engine: str | None) -> li
         if parse_engine(engine).engine not in (None, "xla"):
             raise UnsupportedError(f"engine={engine!r} needs static shapes.")
         return jaxprs.interpret(jaxpr, operands)
-    if not jaxprs.has_only_arrays(jaxpr):
+    if not jaxprs.has_only_arrays(jaxpr) or jaxprs.awaits_checkify(jaxpr):
         return run_convolutions(jaxpr, operands, engine, is_final=False)
     return fused_p.bind(*operands, jaxpr=jaxpr, engine=engine)
 

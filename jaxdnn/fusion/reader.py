@@ -102,7 +102,7 @@ class _Reader:
             return args[0]
         if eqn.primitive is activation_p:
             return self._activation(args[0], params["axis"])
-        if eqn.primitive is pivot_p and _is_narrow_convolution(args[0]):
+        if eqn.primitive is pivot_p and _is_coarse_convolution(args[0]):
             # The sums can then go in its epilogue, and lose less than its rounding already has.
             return self._algebra.constant(0, FLOAT32, jaxprs.result_aval(eqn).shape)
         raise LeftToXlaError(NO_KERNEL)
@@ -183,9 +183,9 @@ def _moves_nothing(reshard: JaxprEqn, x: View) -> bool:
     return not (x.axes and x.is_full) or reshard.invars[0].aval == reshard.outvars[0].aval
 
 
-def _is_narrow_convolution(x: View) -> bool:
-    """Whether x is a 16-bit result of a convolution, perhaps with a bias or an activation."""
+def _is_coarse_convolution(x: View) -> bool:
+    """Whether x is a bfloat16 result of a convolution, perhaps with a bias or an activation."""
     node = x.node
     while node.kind is Kind.POINTWISE:
         node = max((arg.node for arg in node.args), key=lambda arg: (len(arg.shape), arg.index))
-    return node.kind is Kind.ANCHOR and x.node.dtype.itemsize == 2
+    return node.kind is Kind.ANCHOR and x.node.dtype == jax.dtypes.bfloat16
