@@ -144,7 +144,7 @@ def run_steps(options: Options) -> None:
 
 def run_loops(options: Options) -> None:
     """Each step takes both gradients of a layer, and descends them so that the next one waits."""
-    count = 4
+    count = 8
     print(f"{'ms a step':<20} unrolled    scan fori_loop")
     for layer in read_layers(_LAYERS):
         if not fnmatch.fnmatch(layer.name, options.name):
@@ -200,8 +200,8 @@ def run_threads(options: Options) -> None:
     with pools[0], pools[1]:
         for layer in read_layers(_LAYERS):
             if layer.family == "dense":
-                work = (_pass_seconds, options, layer, jaxdnn.conv_general_dilated)
-                one, two = (pool.submit(*work).result() for pool in pools)
+                work = functools.partial(_pass_seconds, options, layer, jaxdnn.conv_general_dilated)
+                one, two = (pool.submit(work).result() for pool in pools)
                 ratios += map(np.divide, one, two)
                 print(
                     f"{layer.name:<20}", _cells(one, 1e3), _cells(ratios[-len(one) :]), flush=True

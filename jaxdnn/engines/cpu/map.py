@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 
 from jaxdnn.engines.cpu.assembler import assemble
 from jaxdnn.engines.cpu.geometry import ceil_div
@@ -100,8 +101,18 @@ class MapPlan(CpuPlan[MapProblem]):
         tasks = ceil_div(tensor.elements, task)
         assembly = assemble(program, self.problem.is_planar)
         locations, floats = self._placed(assembly.locations)
-        axes = (math.prod(tensor.size), tensor.channels)[:: -1 if self.problem.is_planar else 1]
-        sizes = (tensor.elements, *axes, tensor.channels, self.problem.is_planar, period, task)
+        middle, last = (math.prod(tensor.size), tensor.channels)[
+            :: -1 if self.problem.is_planar else 1
+        ]
+        sizes = (
+            tensor.elements,
+            middle,
+            last,
+            tensor.channels,
+            self.problem.is_planar,
+            period,
+            task,
+        )
         instructions = max(len(assembly.code), len(assembly.short_code))
 
         order = tensor.channels_first if self.problem.is_planar else tensor.channels_last
@@ -141,8 +152,9 @@ class CpuMap(Solver[MapProblem]):
             return "runs on CPUs only"
         if not problem.tensor.elements:
             return "takes no empty tensors"
-        arrays = (*problem.program.inputs, *problem.program.outputs)
-        return dtype_refusal(*(each.dtype for each in arrays if each.dtype != bool))
+        dtypes = [each.dtype for each in problem.program.inputs]
+        dtypes += [each.dtype for each in problem.program.outputs]
+        return dtype_refusal(*(dtype for dtype in dtypes if dtype != np.bool_))
 
     def plans(self, problem: MapProblem, device: Device) -> Sequence[MapPlan]:
         return [MapPlan(problem, device, cpu_launcher.instruction_set().name)]

@@ -241,7 +241,8 @@ class Tiling:
         geometry, source = self.geometry, self.geometry.source
         if source.needs_staging or any(axis.is_padded for axis in geometry.axes):
             return False
-        return not geometry.is_wgrad or _is_narrow(source)
+        is_read_once = geometry.taps * source.units <= geometry.block_rows(geometry.panel)
+        return not geometry.is_wgrad or _is_narrow(source) or (is_read_once and source.groups == 1)
 
     @property
     def _target_in_place(self) -> bool:
