@@ -17,6 +17,7 @@ from jax import P, lax
 from jax.sharding import AxisType, NamedSharding
 
 import jaxdnn
+from jaxdnn.engines.device import device_named
 from jaxdnn.engines.partitioning import Splitter
 from jaxdnn.problems.batch_split import batch_split
 from jaxdnn.problems.conv import ConvProblem
@@ -197,6 +198,21 @@ def test_eager_call_and_loop_keep_the_sharding():
 
 
 @both_axis_types
+def test_per_example_gradients(axis_type):
+    def step(conv):
+        def each(w, x):
+            return jnp.sin(conv(x[None], w, (1, 1), "SAME", dimension_numbers=NHWC)).sum()
+
+        return jax.vmap(jax.grad(each), (None, 0))
+
+    mesh = mesh_of(axis_type)
+    args = placed(mesh, W), placed(mesh, X, "data")
+    program = compiled(jaxdnn.fuse(step(jaxdnn.conv_general_dilated)), *args)
+    assert_close(program(*args), compiled(step(lax.conv_general_dilated), W, X)(W, X), 1e-4)
+    assert_shard_by_shard(program)
+
+
+@both_axis_types
 def test_graph(axis_type):
     graph = jaxdnn.Graph(io_data_type=jnp.float32)
     x = graph.tensor(name="x", dim=[BATCH, 4, 6, 6], stride=[144, 1, 24, 4])
@@ -243,7 +259,7 @@ def test_shard_map_over_some_axes_gives_the_same_result(axis_type):
 @both_axis_types
 def test_kernels_planned_for_a_gpu_keep_their_prologues_and_epilogues(axis_type):
     expected, mesh = expected_step(), mesh_of(axis_type)
-    with interpreted_plans() as lowered, jax.set_mesh(mesh):
+    with interpreted_plans(device_named("sm_90")) as lowered, jax.set_mesh(mesh):
         args = placed(mesh, PARAMS), placed(mesh, X, "data")
         program = compiled(STEPS["deterministic"], *args)
         assert_close(program(*args), expected, 1e-4)
@@ -267,7 +283,11 @@ def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    script = "import sys, tests.test_many_devices as t; t.one_of_two_processes(*sys.argv[1:])"
+    script = (
+        "import sys, jax, jaxdnn; _, address, rank = sys.argv\n"
+        "jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)\n"
+        "from tests.test_many_devices import one_of_two_processes; one_of_two_processes()"
+    )
     settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     processes = [
@@ -285,8 +305,7 @@ def test_two_processes():
             process.kill()
 
 
-def one_of_two_processes(address, rank):
-    jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
+def one_of_two_processes():
     step = jax.grad(lambda w, x: jnp.sin(our_block(x, w, B)[0]).sum())
     sharding = NamedSharding(mesh_of(AxisType.Auto), P("data"))
     x = jax.make_array_from_callback(X.shape, sharding, X.__getitem__)

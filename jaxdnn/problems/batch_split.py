@@ -13,6 +13,9 @@ from jaxdnn.problems.tensor import Activation
 
 Splittable = ConvProblem | MapProblem | PoolProblem
 
+# Positions in an activation's `axes`. Those of the pixels follow.
+_BATCH, _GROUPS, _PIXELS = range(3)
+
 
 class Result(NamedTuple):
     shape: tuple[int, ...]
@@ -28,11 +31,11 @@ class BatchSplit(NamedTuple):
 
 def batch_split(problem: Splittable) -> BatchSplit:
     """Where the batch lies in the operands and results of the problem's plans."""
-    pixel = _pixel_axis_as_batch(problem)
-    along = Varies.SAMPLE if pixel is None else Varies.PIXEL
+    dimension = _dimension_of_samples(problem)
+    along = {_BATCH: Varies.SAMPLE, _GROUPS: Varies.CHANNEL}.get(dimension, Varies.PIXEL)
 
     def axis(tensor: Activation) -> int:
-        return tensor.axes[0 if pixel is None else 2 + pixel]
+        return tensor.axes[dimension]
 
     def read(program: Program | None, tensor: Activation) -> list[int | None]:
         if program is None:
@@ -40,7 +43,9 @@ def batch_split(problem: Splittable) -> BatchSplit:
         return [axis(tensor) if along in each.varies else None for each in program.inputs]
 
     def written(program: Program, tensor: Activation) -> list[Result]:
-        total = Result((tensor.channels,), np.dtype(np.float32), None)
+        total = Result(
+            (tensor.channels,), np.dtype(np.float32), 0 if dimension == _GROUPS else None
+        )
         outputs = [Result(tensor.shape, each.dtype, axis(tensor)) for each in program.outputs]
         return outputs + [total] * len(program.sums)
 
@@ -52,11 +57,14 @@ def batch_split(problem: Splittable) -> BatchSplit:
     extent, operands = source.shape[axis(source)], read(problem.prologues[0], source)
     choices = []
     if isinstance(problem, ConvProblem):
+        conv, w_axis = problem.conv, None
+        if dimension == _GROUPS:
+            extent, w_axis = conv.groups, conv.w_axes[1 if conv.groups_on_w_input else 0]
         if problem.role is Role.WGRAD:
             operands += read(problem.prologues[1], target)
-            dw = Result(problem.conv.w_shape, problem.out_dtype, None)
+            dw = Result(conv.w_shape, problem.out_dtype, w_axis)
             return BatchSplit(extent, operands, [dw])
-        operands.append(None)
+        operands.append(w_axis)
         epilogue = problem.epilogue or Program.store(problem.out_dtype)
     else:
         if problem.chooses_again:
@@ -72,29 +80,34 @@ def batch_split(problem: Splittable) -> BatchSplit:
 
 def one_part(problem: Splittable, parts: int) -> Splittable:
     """`parts` must divide the extent of the problem's split."""
-    pixel = _pixel_axis_as_batch(problem)
+    dimension = _dimension_of_samples(problem)
     field = {MapProblem: "tensor", ConvProblem: "conv", PoolProblem: "pool"}[type(problem)]
     whole = getattr(problem, field)
-    if pixel is None:
-        part = dataclasses.replace(whole, batch=whole.batch // parts)
+    if dimension < _PIXELS:
+        names = ["batch"] if dimension == _BATCH else ["groups", "in_channels", "out_channels"]
+        part = dataclasses.replace(whole, **{name: getattr(whole, name) // parts for name in names})
     else:
         name = "size" if isinstance(problem, MapProblem) else "in_size"
-        size = tuple(n // parts if i == pixel else n for i, n in enumerate(getattr(whole, name)))
-        part = dataclasses.replace(whole, **{name: size})
+        size = list(getattr(whole, name))
+        size[dimension - _PIXELS] //= parts
+        part = dataclasses.replace(whole, **{name: tuple(size)})
     changes: dict[str, Any] = {field: part}
     return dataclasses.replace(problem, **changes)
 
 
-def _pixel_axis_as_batch(problem: Splittable) -> int | None:
-    """The fuser writes a dense layer or a plain sum as one image, with a pixel for each sample."""
-    if isinstance(problem, MapProblem):
-        tensor = problem.tensor
-    elif isinstance(problem, ConvProblem) and _is_pixel_by_pixel(problem):
-        tensor = problem.source
-    else:
-        return None
-    long_axes = (axis for axis, size in enumerate(tensor.size) if size > 1)
-    return next(long_axes, None) if tensor.batch == 1 else None
+def _dimension_of_samples(problem: Splittable) -> int:
+    """What looks like one image may hold many samples.
+
+    Per-example gradients have a group for each, and dense layers and plain sums a pixel.
+    """
+    tensor = problem.tensor if isinstance(problem, MapProblem) else problem.source
+    if tensor.batch > 1 or isinstance(problem, PoolProblem):
+        return _BATCH
+    if isinstance(problem, ConvProblem) and problem.conv.groups > 1:
+        return _GROUPS
+    if isinstance(problem, ConvProblem) and not _is_pixel_by_pixel(problem):
+        return _BATCH
+    return next((_PIXELS + axis for axis, size in enumerate(tensor.size) if size > 1), _BATCH)
 
 
 def _is_pixel_by_pixel(problem: ConvProblem) -> bool:
