@@ -29,6 +29,8 @@ _LATENCY_CYCLES = 1800.0
 _PREFETCHED_CYCLES = 1300.0
 _START_CYCLES = 1700.0
 _PACKING_INSTRUCTIONS = 170  # for a chunk of weights
+_FITTED_FRAGMENTS = 16  # of a warp. More lie outside the fit, and must promise a clear gain.
+_UNFITTED_MARGIN = 1.06
 
 
 class TileWork(NamedTuple):
@@ -136,6 +138,8 @@ def seconds(problem: ConvProblem, device: Device, schedule: Schedule, work: Tile
         starting = schedule.keeps_weights * weights / 40
         packing = 1.5 * LAUNCH_SECONDS + 4 * tiling.sets * weights / device.bandwidth
     cycles += waves * (_START_CYCLES + sharing * starting)
+    if tiling.cells.fragments * tiling.cells.rows * tiling.columns.fragments > _FITTED_FRAGMENTS:
+        cycles *= _UNFITTED_MARGIN
     summed = summed_elements(problem, schedule.workers)
     others = packing + cost.partial_sums_seconds(device, schedule.workers, summed)
     return LAUNCH_SECONDS + cycles * cycle + others + tiling.setting.transposes
