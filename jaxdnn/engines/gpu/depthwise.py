@@ -11,6 +11,7 @@ from jaxdnn.engines.gpu.convolution import PortableConvSolver, transposes_second
 from jaxdnn.engines.gpu.geometry import conv_index_type
 from jaxdnn.engines.gpu.programs import anchor_type
 from jaxdnn.engines.gpu.slide_grid import (
+    PREFETCHED_BYTES,
     SlideGrid,
     cache_cycles,
     issue_seconds,
@@ -25,7 +26,6 @@ from jaxdnn.runtime.gpu_call import Access, GpuCall
 _LONGEST_SUM = 4096  # terms that one thread adds up in float32
 _MOST_TAPS = 16384
 _SCRATCH = 4096  # floats of shared memory, for a block's sums
-_PREFETCHED_BYTES = 100_000  # for each core, with what is written meanwhile
 _MOST_AHEAD = 3
 _SHORT_SECONDS = 5e-6
 _TILES_PLANNED = 8
@@ -150,9 +150,11 @@ def _plan(
     lanes = problem.conv.out_channels // tile.vector
     steps = tile.samples * tile.y.spacing * slide_rows(problem, tile) / tile.y.tile
     step_bytes = problem.bytes_moved / (steps * tile.strips * lanes)
-    room = int(_PREFETCHED_BYTES * device.cores / (threads * step_bytes)) - 1
+    room = int(PREFETCHED_BYTES * device.cores / (threads * step_bytes)) - 1
     ahead = min(room, _MOST_AHEAD, length // tile.y.tile)
-    return DepthwisePlan(problem, device, tile, *block, length, ahead * (ahead > 1 == tile.loops))
+    return DepthwisePlan(
+        problem, device, tile, *block, length, ahead if ahead > 1 and tile.loops == 1 else 0
+    )
 
 
 def _plans_of(problem: ConvProblem, device: Device, tile: Tile) -> Iterator[DepthwisePlan]:

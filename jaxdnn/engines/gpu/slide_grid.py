@@ -6,13 +6,31 @@ import math
 
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.gpu import convolution, cost
-from jaxdnn.engines.gpu.plan import GpuPlan
+from jaxdnn.engines.gpu.plan import LAUNCH_SECONDS, GpuPlan
 from jaxdnn.engines.gpu.slide_tiles import Tile
 from jaxdnn.problems.conv import ConvProblem, Role
 
-P = dict(launch=2.8, cg=0.1, cw=0.36, cv=0.03, idle=0.45, eff=1.0, hy=0.35, hx=0.02, drift=0.25, driftw=0.11, room=13.0, thrash=0.21, l0=0.2, l1=0.25, ls=1.2, ll=0.6, tail=0.8, p=4.5, plane=0.14, cache=1.0, fl=0.45, pf=0.2, l2=0.02)  # fmt: skip # noqa: E501
 _SCHEDULERS = 4  # of a core
 _CORE_BANDWIDTH = 2.5  # the most that one core gets, in even shares
+
+# An FMA whose operands share a register bank takes a second slot. These are the shares that do.
+_CONFLICTS = 0.08
+_WGRAD_CONFLICTS = 0.3
+_IDLE_WAVES = 0.47  # a scheduler's stalls, as if it had so many more waves
+
+# Time lost over the bare traffic's. Long-lived blocks drift apart, and so scatter their accesses.
+_DRIFT = 0.27
+_READ_ONLY_DRIFT = 0.13
+_PLANAR_DRIFT = 0.14
+_ROWS_READ_TWICE = 0.5
+_EVICTION = 0.2
+PREFETCHED_BYTES = 100_000  # what L2 keeps for each core, with what is written meanwhile
+
+# Seconds that a thread waits.
+_STEP_WAIT = 2.2e-7
+_MISS_WAIT = 1.8e-7
+_LOOP_WAIT = 9.8e-7
+_STRETCH_WAIT = 1.35e-6
 
 
 def slide_rows(problem: ConvProblem, tile: Tile) -> int:
@@ -94,47 +112,35 @@ class SlideGrid(GpuPlan[ConvProblem]):
         rows = slide_rows(self.problem, tile)
         is_cut = length % rows > 0
         stretches = 1 if self.period % length == 0 else length / rows + is_cut
-        steps = finishes = length
+        steps = finishes = float(length)
         if not is_wgrad:
             finishes += stretches * y.lag
             steps = length / rows * len(y.reading_steps) + is_cut * y.lag
         ragged = stretches * (-round(steps / stretches) % y.tile)
         steps, finishes = (steps + ragged) / y.tile, (finishes + ragged) / y.tile
-        # Rows of padding are skipped by whole loops.
-        reach = y.loops * y.dimension.dilation / y.dimension.source_size
-        steps *= max(1 / y.loops, 1 - reach / 4 if reach < 2 else 1 / reach) if y.loops > 1 else 1
+        if y.loops > 1:  # loops over rows of padding are skipped
+            reach = y.loops * y.dimension.dilation / y.dimension.source_size
+            steps *= max(1 / y.loops, 1 - reach / 4 if reach < 2 else 1 / reach)
         steps *= 1 if is_wgrad else tile.loops
-        # An FMA whose three registers are in one bank takes a second slot.
-        each = (
-            tile.step_instructions
-            + tile.products * (P["cw"] if is_wgrad else P["cg"])
-            + tile.products * P["cv"] * (tile.vector > 1)
+        each = tile.step_instructions + tile.products * (
+            _WGRAD_CONFLICTS if is_wgrad else _CONFLICTS
         )
-        each += P["pf"] * bool(self.ahead) * tile.target_accesses * (1 + is_wgrad)
         ring = tile.z.targets * y.targets * tile.x.targets * tile.vector
         slots = steps * each + finishes * tile.finish_instructions + tile.setup_instructions
         return stretches, steps, slots + stretches * (50 + ring * (1 + is_wgrad))
 
     def _memory_seconds(self, rounds: float, steps: float) -> float:
-        problem, tile, y = self.problem, self.tile, self.tile.y
-        moved, rows = problem.bytes_moved, slide_rows(problem, tile)
-        # Halos come from L2 if neighbours keep in step, which long-lived blocks do not.
-        own = (
-            tile.z.tile * tile.x.tile * tile.z.dimension.source_step * tile.x.dimension.source_step
-        )
-        halo = max(0, tile.z.reads * tile.x.reads / own - 1) * (tile.loops == 1)
-        waste = P["hy"] * (self.length % rows > 0) * y.lag / (self.length + 4) + P["l2"] * halo
-        waste += (
-            P["hx"] * halo
-            + (P["driftw"] if self.is_wgrad else P["drift"])
-            + P["plane"] * bool(tile.run)
-        ) / rounds ** P["fl"]
+        problem, tile, device = self.problem, self.tile, self.device
+        drift = (_READ_ONLY_DRIFT if self.is_wgrad else _DRIFT) + _PLANAR_DRIFT * bool(tile.run)
+        waste = drift / math.sqrt(rounds)
+        if self.length % slide_rows(problem, tile):
+            waste += _ROWS_READ_TWICE * tile.y.lag / (self.length + 4)
         if self.columns < self.lanes and not tile.run:
             waste += shared_sectors(self.lanes, self.columns, tile.vector * problem.dtype.itemsize)
-        # What is prefetched too early is evicted before it is used.
-        in_flight = moved / rounds / max(steps, 1) * min(self.ahead + 1, steps)
-        waste += P["thrash"] * max(0, in_flight / (P["room"] * 1e6) - 1) * bool(self.ahead)
-        return moved * (1 + waste) / (self.device.bandwidth * P["eff"])
+        if self.ahead:
+            in_flight = problem.bytes_moved / rounds / max(steps, 1) * min(self.ahead + 1, steps)
+            waste += _EVICTION * max(0, in_flight / (PREFETCHED_BYTES * device.cores) - 1)
+        return problem.bytes_moved * (1 + waste) / device.bandwidth
 
     @functools.cached_property
     def seconds(self) -> float:
@@ -145,23 +151,19 @@ class SlideGrid(GpuPlan[ConvProblem]):
         together = min(-(-blocks // device.cores), resident)
         rounds = max(1, blocks / (device.cores * resident))
         # Blocks of one length end together, so a last round costs more than its share.
-        turns = rounds + (math.ceil(rounds) - rounds) / rounds ** P["tail"]
-        waves = -(-together * self.block_waves // _SCHEDULERS)
-        cache = (
-            P["cache"]
-            * together
-            * self.block_waves
-            * steps
-            * cache_cycles(problem, tile, self.columns)
-        )
-        compute = turns * max(slots * (waves + P["idle"]), cache) * issue_seconds(device)
+        turns = rounds + (math.ceil(rounds) - rounds) / rounds
+
+        waves = together * self.block_waves
+        issued = slots * (-(-waves // _SCHEDULERS) + _IDLE_WAVES)
+        cached = waves * steps * cache_cycles(problem, tile, self.columns)
+        compute = turns * max(issued, cached) * issue_seconds(device)
         memory = self._memory_seconds(rounds, steps)
         memory *= max(1, device.cores * together / blocks / _CORE_BANDWIDTH)
-        wait = P["ll"] if tile.loops > 1 else P["l0"] + P["l1"] / (1 + self.ahead)
-        waiting = turns * (steps * wait + stretches * P["ls"]) * 1e-6
-        seconds = P["launch"] * 1e-6 + (
-            compute ** P["p"] + memory ** P["p"] + waiting ** P["p"]
-        ) ** (1 / P["p"])
+        wait = _LOOP_WAIT if tile.loops > 1 else _STEP_WAIT + _MISS_WAIT / (1 + self.ahead)
+        waiting = turns * (steps * wait + stretches * _STRETCH_WAIT)
+
+        # The three overlap, but not wholly where they are close.
+        seconds = LAUNCH_SECONDS + (compute**5 + memory**5 + waiting**5) ** (1 / 5)
         summed = convolution.summed_elements(problem, parts)
         seconds += cost.partial_sums_seconds(device, parts, summed)
         return float(seconds + (0 if tile.run else convolution.transposes_seconds(problem, device)))

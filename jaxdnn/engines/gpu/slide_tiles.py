@@ -177,7 +177,8 @@ def _frames(
         # A line: to slide along it loads nothing twice.
         _, taps, _ = _unrolled_taps(z.filter, x.filter, 1, access.vector)
         if taps == x.filter and z.filter == 1:
-            for height in (4, 8, 16):
+            # With a long filter few threads fit, and short steps would keep too little in flight.
+            for height in (8, 16) if taps > 16 else (4, 8, 16):
                 yield conv.batch, slide_axis(z, 1, 1), slide_axis(x, height, taps, True), y, 1
     most = _unrolled_taps(z.filter, y.filter, x.filter, access.vector)
     for depth, height in ((1, 1), (2, 1) if most[0] > 1 else (1, 2)):
