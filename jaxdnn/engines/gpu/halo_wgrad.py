@@ -12,10 +12,7 @@ from typing import NamedTuple
 from jaxdnn.engines.device import Device
 from jaxdnn.engines.gpu import convolution, halo
 from jaxdnn.engines.gpu.builder import CallBuilder, Constant
-from jaxdnn.engines.gpu.cost import (
-    partial_sums_seconds,
-    transpose_seconds,
-)
+from jaxdnn.engines.gpu.cost import partial_sums_seconds, transpose_seconds
 from jaxdnn.engines.gpu.geometry import conv_index_type
 from jaxdnn.engines.gpu.halo_slab import (
     FRAGMENT_M,
@@ -52,13 +49,12 @@ _BUDGETS_OF_FMA = (Budget(1, 8, 4), Budget(2, 4, 4))
 # The most steps in one running sum, whose errors a float32 result would show.
 _LONGEST_SUM, _LONGEST_ROUNDED_SUM = 1024, 16384
 
-_MOST_SCATTERED = 2**18
+_MOST_SCATTERED = 2**18  # single stores into dw and its partials
 _MEMORY_EFFICIENCY = 0.91
 _MEMORY_LATENCY = 5e-7
 _WARPS_FOR_HALF_SPEED = 1.2
-_ALONE = 0.17  # what a block loses at its barriers if no other shares the core
+_LOSS_ALONE = 0.17  # what a block loses at its barriers if no other shares the core
 _OVERLAP = 4.8  # the power by which the times of limits add up
-_START = 1.0
 
 
 class Memory(NamedTuple):
@@ -143,12 +139,12 @@ class HaloWgradPlan(GpuPlan[ConvProblem]):
             compute = (
                 on_core
                 * (turns * alone + storing)
-                * (1 + _WARPS_FOR_HALF_SPEED / warps + _ALONE * slab.warps / warps)
+                * (1 + _WARPS_FOR_HALF_SPEED / warps + _LOSS_ALONE * slab.warps / warps)
             )
             waves = -(-on_core // block.resident)
             waiting = waves * turns * _MEMORY_LATENCY / (self.stages - 1)
             summed = convolution.summed_elements(problem, parts)
-            ends = LAUNCH_SECONDS + waves * _START * (_MEMORY_LATENCY + alone)
+            ends = LAUNCH_SECONDS + waves * (_MEMORY_LATENCY + alone)
             busy = sum(each**_OVERLAP for each in (compute, memory, waiting)) ** (1 / _OVERLAP)
             return busy + ends + partial_sums_seconds(device, parts, summed)
 

@@ -32,13 +32,12 @@ from jaxdnn.problems.pointwise import Input, Program, Varies
 
 LANES = 32
 _SLACK_BYTES = 1024  # for zeros, and the gaps between rows
+# The cost model's constants are fitted to thin and grouped layers on an H100.
 _CACHE_OVER_MEMORY = 3.0  # in bandwidth
 _SECTOR_BYTES = 32
-_GAP = 32.0
 _TILE_SLOTS = 43.0  # of each warp
 _OVERLAP = 2.0  # the power by which the times of a core's limits add up
-_PRODUCT = 1.0
-_COPY = 25.0
+_COPY_SLOTS = 25.0  # for addressing a unit of a box
 _SLOTS_PER_READ = 3.5  # instructions that a core issues during one pass over shared memory's banks
 _ROW_PIXELS = 0.5  # what starting a row of a tile costs
 
@@ -204,7 +203,7 @@ class Block:
         reads += n * shared_reads(slab.target, dtype, self.on_units)[1]
         uneven = -(-warps * self.resident // 4) * 4 / (warps * self.resident)
         if self.on_units:
-            product = _PRODUCT * 2 * FRAGMENT_M * FRAGMENT_N * 16 / device.matrix_flops * slots
+            product = 2 * FRAGMENT_M * FRAGMENT_N * 16 / device.matrix_flops * slots
             by_elements = (4 * m * (not slab.source.in_chunks), 2 * n * (not slab.target.in_chunks))
             step = m * n + 2 * m + n + 2.5 * sum(by_elements) + 14
         else:
@@ -217,10 +216,10 @@ class Block:
         for access, units, channels in zip(self.accesses, self.units, totals, strict=True):
             needs = footprint(access.program, access.vector)
             each = 4 if access.is_async else needs.instructions + 4
-            moves.append(units * (access.vectors * each + _COPY) / LANES)
+            moves.append(units * (access.vectors * each + _COPY_SLOTS) / LANES)
             loaded = units * access.vectors * needs.loaded_bytes
             if units * access.unit < channels and not access.planar:
-                loaded += _SECTOR_BYTES * (loaded % _SECTOR_BYTES > 0) + _GAP
+                loaded += _SECTOR_BYTES * (1 + (loaded % _SECTOR_BYTES > 0))
             cache.append(loaded * slots / (_CACHE_OVER_MEMORY * device.bandwidth))
         writes = [
             nbytes / 128 * _SLOTS_PER_READ * (2 * boxes + 1 if in_place else 1)
