@@ -9,6 +9,7 @@ from jaxdnn.engines.device import H100
 from jaxdnn.engines.gpu.sm90.solver import WgmmaSolver
 from jaxdnn.problems.conv import Role
 from jaxdnn.problems.pointwise import Varies
+from jaxdnn.runtime import compiler, nvrtc
 from tests.conv_cases import channels_first, layer
 from tests.programs import (
     BF16,
@@ -97,3 +98,12 @@ def test_variants_match_the_reference(problem):
         plan.start_compiling()
     for plan in plans:
         assert_results(run_plan(plan, operands), expected, plan)
+
+
+@pytest.mark.parametrize("role", Role)
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_float32_results_leave_the_sums_in_their_registers(role, dtype):
+    """Copies of them make ptxas add waits of its own, which `compile_cubin` refuses."""
+    problem = fused(role, layer(48, (28, 28), 32, 32, 1), dtype, out=F32, tf32=True)
+    call = ranked_plans(WgmmaSolver(), problem, H100)[0].call
+    assert "injected" not in nvrtc.compile_cubin(call.source, compiler.headers(), call.arch).log

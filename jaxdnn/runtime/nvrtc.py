@@ -76,6 +76,9 @@ def compile_cubin(source: str, headers: Mapping[str, str], arch: str) -> Compile
         log = _read(program, "ProgramLog").decode(errors="replace").rstrip("\0")
         if status != 0:
             raise RuntimeError(f"{log}\n{source}")
+        # Where ptxas has to add waits around wgmma, it has been seen to read unfinished sums.
+        if re.search(r"warpgroup\.\w+ is injected", log):
+            raise RuntimeError(f"ptxas changed the kernel's synchronisation:\n{log}\n{source}")
         return Compiled(_read(program, "CUBIN"), log)
     finally:
         _call("nvrtcDestroyProgram", program)

@@ -74,8 +74,9 @@ DEVICE u32 load_shared(u32 address) {
   return word;
 }
 
-DEVICE void store_shared(u32 address, u32 word) {
-  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word));
+// As a float: a cast to bits would make the compiler keep a second copy of wgmma's sums.
+DEVICE void store_shared(u32 address, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value));
 }
 
 // Where a box keeps the given 16 bytes of a row.

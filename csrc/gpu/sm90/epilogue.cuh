@@ -59,7 +59,7 @@ struct TileEpilogue {
 #pragma unroll
           for (int i = 0; i < 8; ++i) {
             store_shared(address + (i / 4 * 8 + i % 2) * kPitch + i / 2 % 2 * 32,
-                         to_bits(values[i]));
+                         values[i]);
           }
         } else {
           u32 words[4];
@@ -130,7 +130,7 @@ struct TileEpilogue {
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
         store_shared(staging + (own_row() * kChannels + own_vector() * kVector + i) * 4,
-                     to_bits(channel_sums.at[i][sum]));
+                     channel_sums.at[i][sum]);
       }
       sync_warpgroup(warpgroup);
       for (int channel = thread(); channel < kChannels; channel += kWarpgroupThreads) {
