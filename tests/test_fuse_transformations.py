@@ -256,7 +256,7 @@ def test_mutable_references(lowered):
 
 def test_symbolic_shapes_are_left_to_xla():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4, 4, 3"), X.dtype)
-    exported = jax.export.export(jax.jit(fuse(lambda x: layer(x, W, B))))(x)
+    exported = jax.export.export(jax.jit(fuse(lambda x: layer(x, W, B))), platforms=["cpu"])(x)
     assert_close(exported.call(X), layer(X, W, B), 1e-4)
     with pytest.raises(jaxdnn.UnsupportedError, match="static shapes"):
         jax.export.export(jax.jit(fuse(lambda x: layer(x, W, B), engine="native")))(x)

@@ -38,6 +38,11 @@ def _softplus(node: "PointwiseAttributes", x: jax.Array) -> jax.Array:
     return jax.nn.softplus(beta * x) / beta
 
 
+def _either(a: jax.Array, b: jax.Array) -> jax.Array:
+    # One comparison: on a GPU, JAX 0.11.2 got the `or` of two on bfloat16 tensors wrong.
+    return (a | b if jnp.issubdtype(a.dtype, jnp.integer) else jnp.abs(a) + jnp.abs(b)) != 0
+
+
 # Each of these is a *_FWD mode and, by differentiation, a *_BWD mode.
 _ACTIVATIONS: dict[str, Function] = {
     "ELU": _elu,
@@ -67,7 +72,7 @@ _EXACT: dict[Mode, tuple[int, Function]] = {
     Mode.IDENTITY: (1, lambda x: x),
     Mode.LOGICAL_AND: (2, lambda a, b: (a != 0) & (b != 0)),
     Mode.LOGICAL_NOT: (1, lambda x: x == 0),
-    Mode.LOGICAL_OR: (2, lambda a, b: (a != 0) | (b != 0)),
+    Mode.LOGICAL_OR: (2, _either),
     Mode.MAX: (2, jnp.maximum),
     Mode.MIN: (2, jnp.minimum),
     Mode.MOD: (2, lax.rem),
