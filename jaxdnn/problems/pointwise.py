@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import math
 from typing import NamedTuple
 
@@ -68,12 +69,22 @@ class Program:
     outputs: tuple[Output, ...]
     sums: tuple[int, ...] = ()
 
+    # Cost models look programs up many times over.
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.inputs, self.ops, self.outputs, self.sums))
+
+    def __hash__(self) -> int:
+        return self._hash
+
     @staticmethod
+    @functools.cache
     def load(dtype: np.dtype) -> "Program":
         """The prologue of an operand that is read as it is."""
         return Program((Input(dtype),), (Op("input", param=0),), (Output(0, dtype),))
 
     @staticmethod
+    @functools.cache
     def store(dtype: np.dtype) -> "Program":
         """The epilogue of a result that is written as it is."""
         return Program((), (Op("anchor"),), (Output(0, dtype),))

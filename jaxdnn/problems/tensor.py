@@ -1,6 +1,7 @@
 """The shape of an activation tensor, and which of its axes is which."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
@@ -25,11 +26,11 @@ class Activation:
     size: tuple[int, ...]
     axes: tuple[int, ...]
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return arrange((self.batch, self.channels, *self.size), self.axes)
 
-    @property
+    @functools.cached_property
     def pixels(self) -> int:
         """Positions in the whole batch."""
         return self.batch * math.prod(self.size)

@@ -5,6 +5,7 @@ has a pixel for each window. For wgrad those are x and dy.
 """
 
 import functools
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -35,6 +36,7 @@ def uses_matrix_units(problem: ConvProblem, device: Device) -> bool:
     return device.matrix_flops > 0 and (problem.dtype != FLOAT32 or problem.allow_tf32)
 
 
+@functools.lru_cache(maxsize=64)
 def sides(problem: ConvProblem, w_order: Sequence[int] | None = None) -> tuple[Side, Side]:
     """`w_order` lists w's axes from slowest to fastest in memory; row-major by default."""
     conv, strides = problem.conv, problem.conv.w_strides(w_order)

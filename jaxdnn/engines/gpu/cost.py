@@ -1,5 +1,6 @@
 """The cost model of the portable kernels: memory traffic, instructions, and how full cores are."""
 
+import functools
 from typing import NamedTuple
 
 from jaxdnn.engines.device import Device
@@ -59,6 +60,7 @@ def copy_seconds(device: Device, size: int) -> float:
     return LAUNCH_SECONDS + 2 * size / (0.85 * device.bandwidth)
 
 
+@functools.lru_cache(maxsize=256)
 def transpose_seconds(device: Device, tensor: Activation, itemsize: int) -> float:
     """For XLA to give a kernel this tensor with channels last, or to take it back."""
     if tensor.lies_as(tensor.channels_last):

@@ -30,6 +30,30 @@ class Rings(NamedTuple):
     lookahead: float  # the taps by which the copies can run ahead of the products
 
 
+@functools.lru_cache(maxsize=8192)
+def _best_rings(
+    room: int,
+    source_bytes: int,
+    weight_bytes: int,
+    steps: int,
+    taps_per_box: float,
+    transforms: bool,
+) -> Rings | None:
+    """The division of shared memory that lets the copies run furthest ahead, if any fits."""
+    # A stage that is being transformed is neither loading nor being multiplied.
+    busy = 1.5 if transforms else 1
+    options = []
+    for sources in range(2, hardware.MAX_STAGES + 1):
+        weights = (room - sources * source_bytes) // weight_bytes
+        ahead = (sources - busy) * taps_per_box
+        if weights >= steps:
+            options.append(Rings(sources, steps, True, ahead))
+        elif weights >= 2:
+            weights = min(weights, hardware.MAX_STAGES)
+            options.append(Rings(sources, weights, False, min(ahead, weights - 1)))
+    return max(options, key=lambda r: r.lookahead * (1 + r.resident_weights), default=None)
+
+
 @dataclasses.dataclass(frozen=True)
 class GatherPlan(GpuPlan[ConvProblem]):
     shifted: int  # see walk.py
@@ -91,23 +115,13 @@ class GatherPlan(GpuPlan[ConvProblem]):
 
     @functools.cached_property
     def rings(self) -> Rings | None:
-        """The division of shared memory that lets the copies run furthest ahead, if any fits."""
         pitch = self.blocks * PRODUCT_ROWS * self.problem.out_dtype.itemsize + 16
         room = self.device.shared_bytes - hardware.BARRIER_BYTES - 2 * self.staged * pitch
         weight_bytes, steps = self.tile_channels * ROW_BYTES, self.chunks * len(self.walk.taps)
         taps_per_box = len(self.walk.taps) / len(self.walk.boxes)
-        # A stage that is being transformed is neither loading nor being multiplied.
-        busy = 1.5 if self.transforms else 1
-        options = []
-        for sources in range(2, hardware.MAX_STAGES + 1):
-            weights = (room - sources * self.source_stage_bytes) // weight_bytes
-            ahead = (sources - busy) * taps_per_box
-            if weights >= steps:
-                options.append(Rings(sources, steps, True, ahead))
-            elif weights >= 2:
-                weights = min(weights, hardware.MAX_STAGES)
-                options.append(Rings(sources, weights, False, min(ahead, weights - 1)))
-        return max(options, key=lambda r: r.lookahead * (1 + r.resident_weights), default=None)
+        return _best_rings(
+            room, self.source_stage_bytes, weight_bytes, steps, taps_per_box, self.transforms
+        )
 
     @property
     def vectors_per_thread(self) -> int:

@@ -1,5 +1,7 @@
 """What Hopper's kernels are built around, and the rates that their cost models use."""
 
+import functools
+
 from jaxdnn.problems.pointwise import Program, Varies
 
 THREADS = 384  # one warpgroup that produces and two that consume
@@ -38,6 +40,7 @@ def registers(transforms: bool) -> tuple[int, int]:
     return (104, 200) if transforms else (40, 232)
 
 
+@functools.lru_cache(maxsize=1024)
 def vector_instructions(program: Program, vector: int) -> float:
     """Roughly what a thread spends on one vector of channels."""
     arithmetic = sum(op.name not in ("input", "constant", "anchor") for op in program.ops)

@@ -1,6 +1,7 @@
 """The tensor maps and constants that csrc/gpu/sm90/operand.cuh needs for an activation."""
 
 import dataclasses
+import functools
 import itertools
 import operator
 
@@ -44,10 +45,12 @@ def map_type(dtype: np.dtype, goes_to_tensor_cores: bool = True) -> int:
     return _TFLOAT32 if goes_to_tensor_cores else _UINT32
 
 
+@functools.lru_cache(maxsize=1024)
 def copied_inputs(prologue: Program | None) -> int:
     return sum(each.varies is Varies.FULLY for each in prologue.inputs) if prologue else 1
 
 
+@functools.lru_cache(maxsize=1024)
 def held_registers(program: Program, vector: int) -> tuple[int, int]:
     """What a thread holds of a program's inputs: throughout, and for each vector in flight."""
     constant = per_vector = 0
