@@ -261,7 +261,7 @@ class Block:
         widths.update(each for each in (4, 8, 16, 32, 64, 128, 256, 512) if each < width)
         if any(spans and spans.covers_rows for spans in self.spans):
             widths = {width}
-        scores = {}
+        scores: dict[Sizes, float] = {}
         for z in {even_share(depth, most) for most in (1, 2, 4, 6)}:
             for x in widths:
                 row, halo_row = z * x, ((z - 1) * step_z + span_z) * ((x - 1) * step_x + span_x)
