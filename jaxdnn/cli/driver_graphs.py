@@ -1,7 +1,7 @@
 """Turns a MIOpenDriver command into graphs, one for each pass that it asks for."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jaxdnn.cli import driver_flags
@@ -108,7 +108,7 @@ class _Convolution:
         compute = DataType.INT32 if self._type is DataType.INT8 else DataType.FLOAT
         graph = Graph(title, self._type, out_type, compute)
         x, y = ("out", "in") if self._is_transposed else ("in", "out")
-        passes: dict[str, tuple[Callable[..., TensorAttributes], tuple[str, str]]] = {
+        passes: dict[str, tuple[Any, tuple[str, str]]] = {
             y: (graph.conv_fprop, (x, "fil")),
             x: (graph.conv_dgrad, (y, "fil")),
             "fil": (graph.conv_wgrad, (y, x)),

@@ -58,8 +58,7 @@ struct TileEpilogue {
           const u32 address = corner + (column + lane % 4 * 2) * kPitch + lane / 4 * 4;
 #pragma unroll
           for (int i = 0; i < 8; ++i) {
-            store_shared(address + (i / 4 * 8 + i % 2) * kPitch + i / 2 % 2 * 32,
-                         values[i]);
+            store_shared(address + (i / 4 * 8 + i % 2) * kPitch + i / 2 % 2 * 32, values[i]);
           }
         } else {
           u32 words[4];

@@ -5,7 +5,6 @@ has a pixel for each window. For wgrad those are x and dy.
 """
 
 import functools
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

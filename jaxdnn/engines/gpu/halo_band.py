@@ -143,7 +143,7 @@ def _folds(axes: tuple[GatherAxis, ...], columns: int, least_x: int) -> set[tupl
     if room < 2:
         return {(1, 1, least_x)}
     room = 1 << room.bit_length() - 1
-    folds = {(1, 1, least_x * room), (1, 1, least_x * room // 2)}
+    folds: set[tuple[int, ...]] = {(1, 1, least_x * room), (1, 1, least_x * room // 2)}
     if axes[0].positions > 1:
         folds.add((2, 1, least_x * room // 2))
     return folds

@@ -190,7 +190,8 @@ def _tilings(
 
 def _candidates(problem: ConvProblem, device: Device, smallest: bool) -> Iterator[HaloPlan]:
     """Of the two widest slabs that fit."""
-    setting, slabs = setting_of(problem, device), set()
+    setting = setting_of(problem, device)
+    slabs: set[object] = set()
     for band in bands(problem.conv, problem.role, problem.dtype.itemsize):
         if len(slabs - {band.slab}) == 2:
             return

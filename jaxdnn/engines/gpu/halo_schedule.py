@@ -159,7 +159,7 @@ class Schedule:
         staging = loading + tiling.prologue.held * tiling.source.vectors + 16 * bool(loading)
         staging += loading * (self.batches > 1)  # the compiler overlaps batches
         sums = len(tiling.target.program.sums) * tiling.target.unit
-        storing = tiling.epilogue.held - sums + 2 * tiling.target.unit
+        storing: float = tiling.epilogue.held - sums + 2 * tiling.target.unit
         storing += min(BATCH_REGISTERS, tiling.target_passes * tiling.epilogue.loaded)
         carried = loading if self.ahead else 0
         most = max(

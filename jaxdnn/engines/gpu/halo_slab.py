@@ -166,6 +166,6 @@ def slabs(
             )
             whole = conv.groups // groups if is_whole else 1
             if found := _arrange(conv, budget, rows, columns, reads, whole):
-                yield Slab(groups, found[0], source, target, taps, *found[1:])  # type: ignore[arg-type]
+                yield Slab(groups, found[0], source, target, taps, *found[1:])
                 break
             room = min(room, rows * FRAGMENT_M) * 0.8

@@ -16,6 +16,7 @@ from jaxdnn.engines.gpu.sm90.stacked import StackedConv, group_channels
 from jaxdnn.engines.gpu.sm90.walk import MAX_INDEX, Walk, spatial_axes, walk
 from jaxdnn.problems.conv import ConvProblem, Role
 from jaxdnn.problems.pointwise import Op, Program
+from jaxdnn.problems.tensor import Activation
 from jaxdnn.runtime.gpu_call import Access, GpuCall, TensorMap
 
 # A warpgroup's blocks of 64 channels, and its pixels. Their product is bound by registers.
@@ -301,30 +302,33 @@ def _starts(counts: list[int]) -> Table:
     return Table(list(itertools.accumulate(counts, initial=0)))
 
 
+def _planar_options(problem: ConvProblem, tensor: Activation) -> tuple[bool, ...]:
+    is_plain = type(tensor) is Activation and problem.conv.groups == 1 and not problem.is_fused
+    return (True, False) if is_plain and tensor.is_planar else (False,)
+
+
 def gather_plans(problem: ConvProblem, device: Device) -> Iterator[GatherPlan]:
-    boxes_before = None
-    padded_channels = (
-        -(-group_channels(problem.conv, problem.target) // PRODUCT_ROWS) * PRODUCT_ROWS
-    )
-    layouts = [
-        (True, False)
-        if tensor.is_planar
-        and problem.conv.groups == 1
-        and not problem.is_fused
-        and not isinstance(tensor, operand.Windows)
-        else (False,)
-        for tensor in (problem.source, problem.target)
-    ]
+    boxes_before, conv = None, problem.conv
+    padded_channels = -(-group_channels(conv, problem.target) // PRODUCT_ROWS) * PRODUCT_ROWS
+    sources, targets = (_planar_options(problem, each) for each in (problem.source, problem.target))
     for shifted in range(len(problem.conv.in_size) + 1):
         path = walk(problem.conv, problem.role, shifted)
         stacked = problem.source.batch // problem.conv.batch
         if path.refusal or stacked * path.points > MAX_INDEX or len(path.boxes) == boxes_before:
             continue
         boxes_before = len(path.boxes)
-        options = itertools.product(_TILES, (False, True), (1, 2, 4), *layouts)
-        for (blocks, pixels), take_turns, passes, *planar in options:
+        options = itertools.product(_TILES, (False, True), (1, 2, 4), sources, targets)
+        for (blocks, pixels), take_turns, passes, planar_source, planar_target in options:
             plan = GatherPlan(
-                problem, device, shifted, blocks, pixels, take_turns, pixels // passes, *planar
+                problem,
+                device,
+                shifted,
+                blocks,
+                pixels,
+                take_turns,
+                pixels // passes,
+                planar_source,
+                planar_target,
             )
             if (
                 plan.staged % 16 == 0
