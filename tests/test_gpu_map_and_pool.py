@@ -42,7 +42,7 @@ def axes_of(size, first):
 
 def check(problem, operands, expected, bound=1e-6):
     """The best plan, and one other that differs from problem to problem."""
-    (solver,) = solvers_for(problem)
+    (solver,) = (each for each in solvers_for(problem) if each.name.startswith("portable"))
     assert solver.refusal(problem, DEVICE) is None
     best, *others = ranked_plans(solver, problem, DEVICE)
     other = others and [others[zlib.crc32(problem.label.encode()) % len(others)]]

@@ -113,7 +113,9 @@ class DirectPlan(StencilPlan[ConvProblem]):
             "kLaneGroups": self.lane_groups,
         }
         name = "direct_wgrad" if self.is_wgrad else "direct_gather"
-        builder.launch("direct.cuh", name, constants, work.blocks, work.threads, 0, work.resident)
+        # Weights in flight vary too much to estimate, and a block fewer costs less than spills.
+        resident = max(1, work.resident - 1)
+        builder.launch("direct.cuh", name, constants, work.blocks, work.threads, 0, resident)
         return builder.finish()
 
 
