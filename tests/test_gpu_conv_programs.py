@@ -9,9 +9,10 @@ import pytest
 from jaxdnn.engines.choice import ranked_plans
 from jaxdnn.engines.gpu import builder
 from jaxdnn.engines.registry import SOLVERS
-from jaxdnn.problems.conv import Conv, ConvProblem, Role
+from jaxdnn.problems.conv import ConvProblem, Role
 from jaxdnn.problems.pointwise import Program
 from jaxdnn.testing import conv_reference, error_bound
+from tests.conv_cases import channels_first, layer
 from tests.programs import (
     BF16,
     DEVICE,
@@ -34,16 +35,6 @@ from tests.programs import (
 FPROP, DGRAD, WGRAD = Role
 
 
-def layer(batch, size, c, k, taps, stride=1, pad=0, dilation=1, first=False, **more):
-    rank = len(size)
-    if first:
-        axes = w_axes = tuple(range(rank + 2))
-    else:
-        axes, w_axes = (0, rank + 1, *range(1, rank + 1)), (rank + 1, rank, *range(rank))
-    windows = ((value,) * rank for value in (taps, stride, dilation, (pad, pad)))
-    return Conv(batch, c, k, size, *windows, axes, w_axes, axes, **more)
-
-
 def fused(role, conv, dtype, first=None, second=None, epilogue=None, out=None, tf32=False):
     prologues = tuple(make and make(dtype) for make in (first, second))
     out = out or dtype
@@ -62,7 +53,9 @@ SMALL = [
     *three_passes(layer(2, (9, 7), 40, 48, 3, stride=2, pad=1), BF16, every_broadcast),
     *three_passes(layer(3, (7, 10), 24, 24, 3, pad=1, groups=24), BF16),
     *three_passes(layer(2, (9, 6), 16, 16, 3, stride=2, pad=1, groups=4, flip=True), F16, out=F32),
-    *three_passes(layer(2, (3, 4, 5), 6, 9, 2, pad=1, dilation=2, groups=3, first=True), F32),
+    *three_passes(
+        layer(2, (3, 4, 5), 6, 9, 2, pad=1, dilation=2, groups=3, layout=channels_first), F32
+    ),
     fused(FPROP, layer(70, (), 33, 35, 1), F32, two_tensors, epilogue=only_sums, out=BF16),
     fused(DGRAD, layer(2, (11,), 8, 16, 1, stride=3, groups=8), F16, epilogue=every_broadcast),
 ]

@@ -10,6 +10,7 @@ from jaxdnn.engines.gpu import builder, gemm, halo_wgrad
 from jaxdnn.problems.conv import Role
 from jaxdnn.problems.pointwise import Input, Op, Output, Program, Varies
 from jaxdnn.testing import conv_reference
+from tests.conv_cases import channels_first, layer
 from tests.programs import (
     BF16,
     DEVICE,
@@ -21,7 +22,7 @@ from tests.programs import (
     scale_shift_relu,
     two_tensors,
 )
-from tests.test_gpu_conv_programs import fused, layer, operands_and_results
+from tests.test_gpu_conv_programs import fused, operands_and_results
 
 FPROP, DGRAD, WGRAD = Role
 
@@ -82,7 +83,7 @@ FORMS = {
         lambda plan: plan.block.in_pairs and plan.stages > 2 and plan.block.slab.warps_k > 1,
     ),
     "planar": (
-        fused(WGRAD, layer(2, (3, 5, 9), 10, 12, 2, pad=1, first=True), F16, out=F32),
+        fused(WGRAD, layer(2, (3, 5, 9), 10, 12, 2, pad=1, layout=channels_first), F16, out=F32),
         lambda plan: plan.block.planar,
     ),
 }
@@ -122,7 +123,7 @@ def test_long_indices(monkeypatch):
 def test_every_card_has_room_for_common_layers(device):
     for conv in (
         layer(256, (224, 224), 3, 64, 7, 2, 3),
-        layer(3, (227, 227), 64, 96, 11, 4, first=True),
+        layer(3, (227, 227), 64, 96, 11, 4, layout=channels_first),
         layer(2, (128, 128, 128), 32, 32, 3, pad=1),
         layer(128, (56, 56), 128, 128, 3, pad=1, groups=32),
     ):
@@ -136,7 +137,7 @@ def test_every_card_has_room_for_common_layers(device):
     "problem",
     [
         fused(FPROP, layer(2, (12, 12), 72, 136, 2), BF16, epilogue=every_broadcast),
-        fused(DGRAD, layer(1, (9, 9), 72, 32, 3, 2, first=True), F32, tf32=True),
+        fused(DGRAD, layer(1, (9, 9), 72, 32, 3, 2, layout=channels_first), F32, tf32=True),
         fused(WGRAD, layer(2, (12, 12), 72, 72, 2), F16, out=F32),
     ],
     ids=lambda problem: problem.label,

@@ -15,9 +15,10 @@ from jaxdnn.problems.conv import ConvProblem, Role
 from jaxdnn.runtime import compiler, launcher
 from jaxdnn.testing import conv_reference, error_bound, random_operands, relative_error
 from jaxdnn.tuning import samples
+from tests.conv_cases import layer
 from tests.emulator import run_on_host
 from tests.programs import BF16, F16
-from tests.test_gpu_conv_programs import fused, layer
+from tests.test_gpu_conv_programs import fused
 from tests.toolchains import with_compilers
 
 SAMPLES = [*samples.convolutions(fused=True), *samples.others()]
